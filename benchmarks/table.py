@@ -1,0 +1,121 @@
+"""Times every job on every model beside its peers: `python -m benchmarks.table [--quick]`."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import jobs
+from benchmarks.models import WORKLOADS, Problem
+from benchmarks.timing import Contender, interleave, jitted, record
+
+MOST_BYTES = 4e9  # of per-example gradients that a contender may hold at once
+SMALL_BATCH_JOBS = ("norms", "clip", "variance")
+QUICK = {"models": ["mlp", "cnn", "gpt", "bag"], "jobs": ["norms", "clip"]}
+
+
+def _contender(problem: Problem, fun: Callable[[jobs.Inputs], Any]) -> Contender:
+    def run(params: Any, frozen: Any, x: Any, y: Any) -> Any:
+        return fun(jobs.Inputs(problem.apply(frozen), problem.loss(frozen), params, x, y))
+
+    return jitted(run, *problem.args)
+
+
+def _bytes(problem: Problem, job: str, examples: int) -> int:
+    return 4 * problem.parameters * examples * (10 if job in jobs.OF_EACH_OUTPUT else 1)
+
+
+def best_microbatch(problem: Problem) -> int:
+    """The fastest of 1, 4, 16, ... for clipping by `vmap(grad)`; the search stops once it gets slower."""
+    best, size = (float("inf"), 1), 1
+    while size < problem.batch and _bytes(problem, "clip", size) <= MOST_BYTES:
+        ms = interleave({"": _contender(problem, partial(jobs.with_vmap, "clip", size))}, 2)[""]["ms"]
+        if ms > 1.2 * best[0]:
+            break
+        best, size = min(best, (ms, size)), 4 * size
+    return best[1]
+
+
+def _signature(job: str, result: Any) -> np.ndarray:
+    """Sums that do not depend on how a library lays out its parameters."""
+    arrays = [np.asarray(x.detach().cpu() if hasattr(x, "detach") else x).ravel() for x in jax.tree.leaves(result)]
+    if job in ("norms", "gram", "ntk"):
+        return arrays[0]
+    pieces = [x[i : i + 2**20] for x in arrays for i in range(0, x.size, 2**20)]
+    size = sum(float(np.sum(x * x)) for x in pieces) ** 0.5, sum(float(np.abs(x).sum()) for x in pieces)
+    return np.array(size[:1] if job == "projection" else size[1:] if job == "sampled" else size)
+
+
+def _check(job: str, contenders: dict[str, Contender]) -> None:
+    """Random results can only agree in size."""
+    expected = _signature(job, contenders["perex"].time())
+    for name, contender in list(contenders.items())[1:]:
+        got = _signature(job, contender.time())
+        scale = np.abs(expected).max() if job in ("gram", "ntk") else 0
+        tolerance = 0.5 if job in ("sampled", "projection") else 5e-3
+        np.testing.assert_allclose(got, expected, tolerance, tolerance * scale, err_msg=f"{name} disagrees on {job}")
+
+
+def cell(problem: Problem, job: str, size: int | None, grad: Contender) -> dict[str, Any] | None:
+    """`size` is the peers' microbatch size, or None to leave the peers out."""
+    all_fit = _bytes(problem, job, problem.batch) <= MOST_BYTES
+    if (job in jobs.OF_EACH_OUTPUT and problem.args[3].ndim > 1) or (job in ("dense", "jacobian") and not all_fit):
+        return None
+    make = partial(_contender, problem)
+    contenders = {"perex": make(partial(jobs.with_perex, job))}
+    if size:
+        if all_fit and (job in ("dense", "norms", "clip", *jobs.HOLD_ALL) or _bytes(problem, job, problem.batch) < 2e8):
+            contenders["vmap(grad)"] = make(partial(jobs.with_vmap, job, problem.batch))
+        if job not in jobs.HOLD_ALL or (all_fit and job in ("dense", "gram")):
+            contenders[f"vmap(grad) by {size}"] = make(partial(jobs.with_vmap, job, size))
+        if job == "covariance":
+            contenders["jvp and vjp"] = make(jobs.with_jvp)
+        if job == "clip" or (job == "norms" and problem.name in QUICK["models"]):
+            contenders["optax.microbatching"] = make(partial(jobs.with_optax, job, size))
+        if job == "clip" and importlib.util.find_spec("jax_privacy"):
+            contenders["jax_privacy"] = make(partial(jobs.with_jax_privacy, size))
+        if importlib.util.find_spec("torch"):
+            from benchmarks import torch_peers
+
+            contenders |= torch_peers.peers(problem, job, dense_fits=all_fit)
+    _check(job, contenders)
+    if job in ("dense", "jacobian"):
+        contenders["write"] = make(partial(jobs.write_only, job))
+    grad.times.clear()
+    return interleave({"jax.grad": grad, **contenders})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--jobs", nargs="+", default=jobs.JOBS, choices=jobs.JOBS)
+    parser.add_argument("--quick", action="store_true", help="norms and clipping on the four main models")
+    parser.add_argument("--no-peers", action="store_true", help="only perex and jax.grad, for tuning")
+    parser.add_argument("--record", action="store_true", help="store the figures in results.json")
+    options = parser.parse_args()
+    vars(options).update(QUICK if options.quick else {})
+    for name in options.models:
+        small, large = WORKLOADS[name].batches
+        for batch in (large,) if options.quick or options.no_peers else (large, small):
+            problem = Problem.build(name, batch)
+            grad = _contender(problem, lambda i: jax.grad(i.loss)(i.params, i.x, i.y))
+            size = None if options.no_peers else best_microbatch(problem)
+            for job in (job for job in options.jobs if batch == large or job in SMALL_BATCH_JOBS):
+                if figures := cell(problem, job, size, grad):
+                    shown = (
+                        f"{peer} {f['ms']} ms, {f['peak_mb']} MB, {f['compile_s'] or 0} s"
+                        for peer, f in figures.items()
+                    )
+                    ratio = figures["perex"]["ms"] / figures["jax.grad"]["ms"]
+                    print(f"{name} B={batch} {job}: {ratio:.2f}× jax.grad", *shown, sep=" | ", flush=True)
+                    if options.record:
+                        record("table", {f"{name} {batch} {job}": figures})
+            jax.clear_caches()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The calling convention that every transform shares."""

@@ -1,0 +1,72 @@
+"""Decides which arguments are the batch and which are random keys."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from perex._calling.arguments import Arguments, Slot
+from perex._numerics import is_key
+from perex._tracing.keys import only_used_as_keys
+
+
+def mark_keys(arguments: Arguments, trace: Callable[[], Any]) -> None:
+    """Marks scalar keys, and the `uint32[2]` arrays that the function uses as nothing but keys."""
+    for slot in arguments.slots:
+        slot.is_key |= is_key(slot.value) and slot.value.ndim == 0
+    raw = [
+        (i, slot)
+        for i, slot in enumerate(arguments.slots)
+        if np.shape(slot.value) == (2,) and slot.value.dtype == jnp.uint32 and not slot.is_key
+    ]
+    if raw:
+        for (_, slot), flag in zip(raw, only_used_as_keys(trace(), [i for i, _ in raw]), strict=True):
+            slot.is_key = flag
+
+
+def mark_batch(arguments: Arguments, indices: list[int]) -> int:
+    """Marks the arrays that have one entry for each example, and returns how many that is."""
+    batch: list[Slot] = []
+    for slot in (slot for i in indices for slot in arguments.of(i) if not slot.is_key):
+        if isinstance(slot.value, numbers.Number) or (slot.traced and not slot.value.ndim):
+            raise ValueError(
+                f"The batch includes {slot.name}, which is a scalar and has no batch axis. Pass a value that all "
+                "examples share by keyword, or list the batched arguments in batch_argnums. If it is an item of "
+                "a list of examples, convert the list with np.asarray."
+            )
+        slot.batched = slot.traced
+        batch += [slot] * slot.traced
+    if not batch:
+        raise ValueError(
+            "The call has no batched array. Pass the data by position: keyword arguments are shared by all "
+            "examples. To differentiate with respect to the data, name it in both argnums and batch_argnums."
+        )
+    for slot in batch:
+        if len(slot.value) != len(batch[0].value):
+            raise ValueError(
+                f"Batch sizes differ: {batch[0].name} has {len(batch[0].value)} examples, but {slot.name} has "
+                f"{len(slot.value)}. Every positional argument outside argnums is split along axis 0. Pass what "
+                "all examples share by keyword, or set argnums and batch_argnums."
+            )
+    return len(batch[0].value)
+
+
+def checked_mask(mask: Any, size: int) -> Array:
+    mask = jnp.asarray(mask)
+    if mask.shape != (size,) or (size and jnp.issubdtype(mask.dtype, jnp.inexact)):
+        raise ValueError(
+            f"example_mask must be {size} booleans, one for each example, but it is {mask.dtype}{list(mask.shape)}. "
+            "To weight examples, multiply their losses by the weights."
+        )
+    return mask.astype(bool)
+
+
+def split_key(key: Array, size: int) -> Array:
+    """One key for each example. An array of keys, as in a stack of layers, is split key by key."""
+    if is_key(key) and key.ndim:
+        return jax.vmap(lambda k: split_key(k, size), out_axes=1)(key)
+    return jax.random.split(key, size)

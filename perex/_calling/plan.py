@@ -1,0 +1,163 @@
+"""Traces one example's gradient, and runs a job over the batch in microbatches."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from perex._calling.arguments import Structure
+from perex._calling.batch import split_key
+from perex._calling.call import Call, abstract, check_real
+from perex._calling.job import Gradients, Job
+from perex._chunks import chunk_size, scan_chunks, working_bytes
+from perex._forms.factored import Factored, split_examples
+from perex._mesh import vary
+from perex._numerics import PyTree, is_key, keep, leading
+from perex._tracing.compat import opened
+from perex._tracing.fingerprint import fingerprint
+from perex._tracing.program import Program
+
+
+class Outcome(NamedTuple):
+    result: PyTree
+    values: Array
+    aux: list[Array]
+    state: list[Array]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything static about a call. Equal plans compute the same function of their arrays."""
+
+    job: Job
+    code: Hashable
+    roles: tuple[str, ...]  # of the jaxpr's constants and arguments: "batch", "key" or "shared"
+    structure: Structure
+    size: int
+    microbatch_size: int | None
+    axis_name: Any
+    manual_axes: frozenset[str]
+    state: tuple[tuple[int, str], ...]  # the module state that the function assigns to, and its names
+    has_output_axes: bool
+    jaxpr: Any = field(compare=False)
+    types: Any = field(compare=False)  # of the gradients, the output and the aux
+
+    @classmethod
+    def of(cls, call: Call, job: Job, key: Array | None) -> "Plan":
+        how, slots = call.how, call.slots
+        places = [i for i, slot in enumerate(slots) if slot.differentiated]
+
+        def example(values: list[Array], key: Array | None, seed: Array) -> Any:
+            def f(primals: list[Array]) -> Any:
+                swapped = dict(zip(places, primals, strict=True))
+                xs = [swapped.get(i, x) for i, x in enumerate(values)]
+                xs = [x[None] if slot.batched and how.keep_batch_dim else x for slot, x in zip(slots, xs, strict=True)]
+                out, aux, state = call.apply(xs)
+                check_real(out)
+                shape = () if job.is_loss else out.shape[how.keep_batch_dim :]
+                return out.reshape(shape), (aux, state)
+
+            return job.differentiate(f, [values[i] for i in places], seed, key)
+
+        key_type = None if key is None else abstract(jax.typeof(key), key.shape, call.manual_axes)
+        seed_type = abstract(jax.typeof(jnp.int32(0)), (), call.manual_axes)
+        jaxpr, types = call.trace(example, [call.type_of(slot, None) for slot in slots], key_type, seed_type)
+        gradients, (output, (aux, state)) = types
+        roles = ["shared"] * len(opened(jaxpr)[1])
+        roles += ["key" if s.is_key else "batch" if s.batched else "shared" for s in slots] + ["key"] * (
+            key is not None
+        )
+        has_output_axes = gradients[0].shape != call.type_of(slots[places[0]], None).shape
+        modules = call.arguments.modules
+        names = (
+            tuple((i, "" if modules.is_stream_count(i) else modules.names[i]) for i in sorted(state)) if modules else ()
+        )
+        return cls(
+            job, fingerprint(jaxpr), tuple(roles), call.arguments.structure, call.size, how.microbatch_size,
+            how.axis_name, call.manual_axes, names, has_output_axes, jaxpr, (gradients, output, aux),
+        )  # fmt: skip
+
+    def program(self) -> Program:
+        batched = [role != "shared" for role in self.roles]
+        return Program.of(self.jaxpr, batched, len(self.types[0]), (self.axis_name, self.size or 1))
+
+    def sizes(self, program: Program) -> tuple[int, int]:
+        """How many examples, and how many seeds, to run at a time."""
+        gradients, output, _ = self.types
+        total, seeds = self.size or 1, 1 if self.has_output_axes else self.job.seeds(output)
+        # Each microbatch reads the weights and adds to a sum of their size, so it should be larger than they are.
+        weights = sum(g.size * g.dtype.itemsize for g in gradients)
+        budget = max(working_bytes(), 2 * weights) if self.job.small else max(32 * working_bytes(), 2 * weights)
+        each_seed = program.graph.peak_bytes(program.seeded)
+        at_once = max(1, min(seeds, budget // max(each_seed, 1)))
+        if self.axis_name is not None:
+            return total, at_once
+        return self.microbatch_size or chunk_size(total, program.example_bytes(at_once), budget), at_once
+
+    def run(self, arrays: list[Any], mask: Array | None, operands: tuple[PyTree, ...]) -> Outcome:
+        job, program = self.job, self.program()
+        gradient_types, output, _ = self.types
+        size, seeds_at_once = self.sizes(program)
+        arrays = [vary(jnp.asarray(x), self.manual_axes) for x in arrays]
+        own = {
+            i: x if role == "batch" else split_key(x, self.size)
+            for i, (x, role) in enumerate(zip(arrays, self.roles, strict=True))
+            if role != "shared"
+        }
+        if not self.size:
+            own, mask = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), own), jnp.zeros(1, bool)
+        marks = jax.tree.map(lambda v: v in program.seeded, program.terms)
+        by_seed = [Factored(False, t, g.shape, g.dtype) for t, g in zip(marks, gradient_types, strict=True)]  # type: ignore[arg-type]
+        rebuild: Any = None
+
+        def microbatch(chunk: tuple[dict[int, Array], Array | None], real: Array | None) -> Any:
+            nonlocal rebuild
+            own, mask = chunk
+            count = len(jax.tree.leaves(own)[0])
+            if mask is not None:
+                own = {i: _with_stand_in(x, mask) for i, x in own.items()}
+            mask = real if mask is None else mask if real is None else mask & real
+            valid = jnp.ones(count, bool) if mask is None else mask
+            pull, outputs = self._forward(program, [own.get(i, x) for i, x in enumerate(arrays)], count)
+
+            def leaves(seed: Any) -> list[Factored]:
+                terms = pull(vary(jnp.int32(seed), self.manual_axes))
+                built = [Factored.build(t, valid, g.shape, g.dtype) for t, g in zip(terms, gradient_types, strict=True)]
+                return built if mask is None else [leaf.zeroed(mask) for leaf in built]
+
+            result = job.reduce(
+                Gradients(leaves, by_seed, self.structure.fill, output, seeds_at_once, valid, self.has_output_axes),
+                *operands,
+            )
+            split = len(outputs) - len(self.state)
+            per_example = outputs[:split] if mask is None else [keep(mask, x) for x in outputs[:split]]
+            stacked, shared, rebuild = split_examples(None if job.merge else result)
+            return (result if job.merge else None, shared, outputs[split:]), (stacked, per_example)
+
+        def merge(a: Any, b: Any) -> Any:
+            return job.merge(a[0], b[0]) if job.merge else None, *b[1:]
+
+        (merged, shared, state), stacked = scan_chunks(microbatch, (own, mask), size, merge)
+        stacked, (values, *aux) = jax.tree.map(lambda x: x[: self.size], stacked)
+        return Outcome(job.finish(merged if job.merge else rebuild(stacked, shared)), values, aux, state)
+
+    def _forward(self, program: Program, arrays: list[Array], count: int) -> Any:
+        try:
+            return program(arrays, count, len(self.state))
+        except ValueError as error:
+            if not self.state or "out_axes" not in str(error):
+                raise
+            raise ValueError(
+                f"The function assigns to {', '.join(name for _, name in self.state if name)}, with a value that "
+                "differs between examples, so no one value can be stored. Return it with has_aux=True, or average "
+                "it with a collective and pass axis_name."
+            ) from None
+
+
+def _with_stand_in(x: Array, mask: Array) -> Array:
+    """Gives masked examples a real one's data, so that their NaNs reach no higher derivative."""
+    first = mask & (jnp.cumsum(mask) == 1)
+    return x if is_key(x) else jnp.where(leading(mask, x), x, keep(first, x).sum(0).astype(x.dtype))

@@ -1,0 +1,100 @@
+"""Turns a function and a job into the function that users call."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from perex._calling.call import Call, Convention
+from perex._calling.job import Job
+from perex._calling.plan import Plan
+from perex._mesh import with_automatic_axes
+from perex._numerics import PyTree
+from perex._tracing.program import constants
+
+_run_cached = jax.jit(lambda plan, *xs: plan.run(*xs), static_argnums=0)
+
+
+def compiled(plan: Any, *xs: PyTree) -> Any:
+    """`plan.run(*xs)` under `jit`, which also drops the dense gradients that the cut left unused.
+
+    An un-jitted call traces the user's function afresh, as `jax.grad` does, and then reuses the code
+    of an equal plan. A plan that may hold tracers or be differentiated is not kept.
+    """
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(xs)):
+        return jax.jit(lambda *ys: plan.run(*ys))(*xs)
+    return _run_cached(plan, *xs)
+
+
+class Engine:
+    """Runs one job on one function."""
+
+    def __init__(self, how: Convention, job: Job) -> None:
+        self.how, self.job = how, job
+        self._checked: dict[Hashable, list[tuple[int, ...]]] = {}
+
+    def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[tuple[int, ...]]]:
+        try:
+            plan = Plan.of(call, self.job, key)
+        except Exception:
+            call.check(is_loss=self.job.is_loss)  # usually knows the cause
+            raise
+        seen = hash(plan)
+        if seen not in self._checked:
+            self._checked[seen] = call.check(is_loss=self.job.is_loss)
+        return plan, self._checked[seen]
+
+    def __call__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *operands: PyTree,
+        key: Array | None = None,
+        unbatched: Iterable[int] = (),
+    ) -> tuple[PyTree, Array, PyTree]:
+        """Returns the job's result, and each example's output and aux."""
+        call = Call(self.how, args, kwargs, unbatched)
+
+        @with_automatic_axes
+        def run(arrays: list[Any], mask: Array | None, operands: PyTree, key: Array | None) -> Any:
+            plan, aux_axes = self.plan(call, key)
+            arrays = [*constants(plan.jaxpr), *arrays, *([] if key is None else [key])]
+            result, values, aux, state = compiled(plan, arrays, mask, operands)
+            aux = [jnp.squeeze(x, [i + 1 for i in axes]) for x, axes in zip(aux, aux_axes, strict=True)]
+            changes = {i: x for (i, _), x in zip(plan.state, state, strict=True)}
+            return result, values, jax.tree.structure(plan.types[2]).unflatten(aux), changes
+
+        result, values, aux, changes = run([slot.value for slot in call.slots], call.mask, operands, key)
+        call.arguments.update(changes)
+        return result, values, aux
+
+
+def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], **attributes: Any) -> Callable[..., Any]:
+    """Gives `wrapper` the name of `fun`, for profiles and error messages, and some attributes."""
+    functools.update_wrapper(wrapper, fun, assigned=("__name__", "__qualname__"), updated=())
+    del wrapper.__wrapped__  # type: ignore[attr-defined]  # the signature differs: it takes example_mask
+    vars(wrapper).update(attributes)
+    return wrapper
+
+
+def transform(
+    how: Convention,
+    job: Job,
+    *operands: PyTree,
+    then: Callable[[PyTree], PyTree] = lambda result: result,
+    with_values: bool = False,
+    combine: str | None = None,
+) -> Callable[..., Any]:
+    """`then` takes the whole batch's result. `combine` tells `accumulate` how batches add up."""
+    engine = Engine(how, job)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        result, values, aux = engine(args, kwargs, *operands)
+        if with_values:
+            return ((values, aux) if how.has_aux else values), then(result)
+        return (then(result), aux) if how.has_aux else then(result)
+
+    return named_after(how.fun, transformed, perex_combine=combine, perex_has_aux=how.has_aux)

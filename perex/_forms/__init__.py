@@ -1,0 +1,1 @@
+"""Compact representations of gradients, and their algebra. Nothing here knows of jaxprs."""

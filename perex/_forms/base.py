@@ -1,0 +1,135 @@
+"""What every form provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from perex._numerics import abs2, einsum, widen
+
+Role = Literal["k", "m", "n"]
+
+
+class Unfactorable(Exception):
+    """An operation has no exact counterpart on a form's factors."""
+
+
+def static(**kwargs: Any) -> Any:
+    """A dataclass field that belongs to the pytree's structure."""
+    return field(metadata={"static": True}, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Form(ABC):
+    """One example's K matrices of size M×N, each a sum over T positions: Σₜ leftₜ ⊗ rightₜ.
+
+    Forms differ in how they store `left`. They have no batch axis: a batch of them is the same
+    pytree under `jax.vmap`. Every array starts with the axis K.
+    """
+
+    right: Array  # [K, T, N]
+
+    name: ClassVar[str]
+
+    @property
+    def positions(self) -> int:
+        return self.right.shape[-2]
+
+    @property
+    def kind(self) -> Hashable:
+        """Forms of one kind can be joined."""
+        return type(self)
+
+    @property
+    def cancels(self) -> bool:
+        """Whether `squared_norm` squares before it sums, and so can lose every digit."""
+        return self.positions > 1
+
+    @abstractmethod
+    def width(self) -> int:
+        """The numbers that one position of one matrix takes in a product of factors."""
+
+    @abstractmethod
+    def dense(self) -> Array:
+        """The matrices, [K, M, N]."""
+
+    @abstractmethod
+    def contract(self, v: Array) -> Array:
+        """Σₘ G[k, m, n] v[k, m, n], as [K, N]."""
+
+    @abstractmethod
+    def overlap(self, other: "Form") -> Array | None:
+        """⟨leftₜ, other.leftₛ⟩ as [K, T, S], or None if only `other` knows how."""
+
+    def left_times(self, rows: Callable[[Array], Array]) -> Array:
+        """Σₘ left[k, t, m] R[m, d] as [K, T, D], for a matrix R given by a function from m to its rows."""
+        raise Unfactorable
+
+    def along_left(self, edit: Callable[[Array], Array]) -> "Form":
+        raise Unfactorable
+
+    def along(self, role: Role, edit: Callable[[Array], Array]) -> "Form":
+        """Applies a linear `edit` of the last axis to one index of the matrices.
+
+        Along "k", the edit may only pick and reorder entries.
+        """
+        if role == "k":
+            return jax.tree.map(lambda x: jnp.moveaxis(edit(jnp.moveaxis(x, 0, -1)), -1, 0), self)
+        return replace(self, right=edit(self.right)) if role == "n" else self.along_left(edit)
+
+    def times(self, scale: Array) -> Self:
+        """Multiplies by a scalar, or by one number for each matrix, [K, 1, 1]."""
+        return replace(self, right=widen(self.right) * scale)
+
+    def conj(self) -> Self:
+        return jax.tree.map(jnp.conj, self)
+
+    def real(self) -> Self:
+        return replace(self, right=self.right.real)
+
+    def squared(self) -> "Form | None":
+        """The form whose entries are |G|², if there is one."""
+        return jax.tree.map(abs2, self) if self.positions == 1 else None
+
+    def mass(self) -> Array:
+        """Σₜ ‖leftₜ‖² ‖rightₜ‖²: the squared norm if no position cancelled another."""
+        overlap = self.overlap(self)
+        assert overlap is not None
+        return jnp.sum(jnp.diagonal(overlap, axis1=1, axis2=2).real * abs2(self.right).sum(-1))
+
+    def squared_norm(self) -> tuple[Array, Array]:
+        """‖G‖², and the size of what was summed to get it, which bounds its rounding error."""
+        mass = self.mass()
+        return mass, mass
+
+    def inner(self, other: "Form") -> Array:
+        """⟨self, other⟩, for two forms of the same K, M and N."""
+        overlap = self.overlap(other)
+        if overlap is None:
+            return other.inner(self).conj()
+        return jnp.sum(overlap * pairs(self.right, other.right))
+
+    def stack(self) -> Self:
+        """Takes an extra leading axis of every array as more matrices."""
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self)
+
+    def fold(self) -> Self:
+        """Sums over an extra leading axis of every array, by taking it as more positions."""
+        return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(x.shape[1], -1, *x.shape[3:]), self)
+
+    def join(self, others: Sequence[Self]) -> Self:
+        """Adds forms of the same kind."""
+        return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis=1), self, *others)
+
+    def minus(self, other: Self) -> Self:
+        """self − other, with factors that are small where the two are close."""
+        return replace(self, right=widen(self.right) - widen(other.right))
+
+
+def pairs(a: Array, b: Array) -> Array:
+    """The inner products of all positions: [K, T, X] and [K, S, X] to [K, T, S]."""
+    return einsum("ktx,ksx->kts", widen(a).conj(), widen(b))

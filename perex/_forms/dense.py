@@ -1,0 +1,44 @@
+"""A gradient that is stored whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from perex._forms.base import Form, static
+from perex._numerics import abs2, widen
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Dense(Form):
+    """M = T = 1, and `right` holds the entries."""
+
+    reason: str = static(default="")
+    origin: str = static(default="dense")  # the forms that were multiplied out, if that was smaller
+
+    name = "dense"
+
+    def width(self) -> int:
+        return self.right.shape[-1]
+
+    def dense(self) -> Array:
+        return widen(self.right)
+
+    def contract(self, v: Array) -> Array:
+        return (self.dense() * v)[:, 0]
+
+    def overlap(self, other: Form) -> Array | None:
+        return jnp.ones((1, 1, 1), jnp.float32)
+
+    def mass(self) -> Array:
+        return abs2(self.right).sum()
+
+    def fold(self) -> Self:
+        return replace(self, right=widen(self.right).sum(0))
+
+    def join(self, others: Sequence[Self]) -> Self:
+        return replace(self, right=sum((widen(other.right) for other in others), widen(self.right)))

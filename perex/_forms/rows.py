@@ -1,0 +1,85 @@
+"""A lookup's table gradient: a few rows and their ids."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from perex._forms.base import Form, static
+from perex._forms.outer import Outer
+from perex._forms.unique import sum_duplicates
+from perex._numerics import abs2, einsum, widen
+
+# Up to here, comparing every id with every other is quicker than sorting them.
+_FEW_IDS = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Rows(Form):
+    """`left` is one-hot. An id equal to `height` is no row, and its `right` is zero."""
+
+    ids: Array  # [K, T]
+    height: int = static()
+
+    name = "rows"
+
+    @property
+    def cancels(self) -> bool:
+        return False
+
+    def width(self) -> int:
+        return self.right.shape[-1] + 1
+
+    def dense(self) -> Array:
+        rows = widen(self.right)
+        table = jnp.zeros((self.height, rows.shape[-1]), rows.dtype)
+        return jax.vmap(lambda ids, rows: table.at[ids].add(rows, mode="drop"))(self.ids, rows)
+
+    def read(self, v: Array) -> Array:
+        """The rows of `v`, [K, M, X], at this form's ids: [K, T, X]."""
+        return jax.vmap(lambda v, ids: v.at[ids].get(mode="fill", fill_value=0))(v, self.ids)
+
+    def contract(self, v: Array) -> Array:
+        return jnp.sum(self.read(v) * widen(self.right), axis=1)
+
+    def overlap(self, other: Form) -> Array | None:
+        if isinstance(other, Rows):
+            return (self.ids[:, :, None] == other.ids[:, None, :]).astype(jnp.float32)
+        if isinstance(other, Outer):
+            pick = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip").T)
+            return widen(pick(other.unfolded(), self.ids))
+        return None
+
+    def left_times(self, rows: Callable[[Array], Array]) -> Array:
+        return rows(self.ids)
+
+    def unique(self) -> Self:
+        """The same matrices, with no id twice."""
+        if self.positions > _FEW_IDS:
+            ids, rows = jax.vmap(lambda i, r: sum_duplicates(i, r, self.height))(self.ids, widen(self.right))
+            return replace(self, ids=ids, right=rows)
+        same = self.ids[:, :, None] == self.ids[:, None, :]
+        first = ~jnp.tril(same, -1).any(-1)
+        rows = widen(self.right)
+        rows = einsum("kts,ksn->ktn", (same & first[..., None]).astype(rows.dtype), rows)
+        return replace(self, ids=jnp.where(first, self.ids, self.height), right=rows)
+
+    def squared(self) -> Self:
+        unique = self.unique()
+        return replace(unique, right=abs2(unique.right))
+
+    def mass(self) -> Array:
+        return abs2(self.right).sum()
+
+    def squared_norm(self) -> tuple[Array, Array]:
+        return self.unique().mass(), self.mass()
+
+    def minus(self, other: Self) -> Self:
+        same = (self.ids == other.ids)[..., None]
+        mine, theirs = widen(self.right), widen(other.right)
+        apart = replace(other, right=jnp.where(same, 0, -theirs))
+        return replace(self, right=jnp.where(same, mine - theirs, mine)).join([apart])

@@ -1,0 +1,70 @@
+"""A parameter's gradient as a sum of terms: tidying it, and multiplying it out."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from perex._forms.base import Unfactorable
+from perex._forms.dense import Dense
+from perex._forms.layout import Layout, Shape
+from perex._forms.shared import Shared
+from perex._forms.term import Term
+from perex._numerics import wide_dtype
+
+Terms = tuple[Term, ...]
+
+
+def materialise(terms: Sequence[Term], shape: Shape, dtype: Any) -> Array:
+    """The sum as an array, in float32 or wider."""
+    if not terms:
+        return jnp.zeros(shape, wide_dtype(dtype))
+    total = reduce(jnp.add, (term.dense() for term in terms))
+    return total.astype(jnp.promote_types(total.dtype, wide_dtype(dtype)))
+
+
+def tidy(terms: Sequence[Term]) -> Terms:
+    """Aligns the terms that overlap, and joins those of one kind."""
+    groups: dict[Hashable, list[Term]] = defaultdict(list)
+    windows = {term.layout.window: term.layout for term in terms if not isinstance(term.form, Shared)}
+    for term in terms:
+        if any(window != term.layout.window and other.meets(term.layout) for window, other in windows.items()):
+            with contextlib.suppress(Unfactorable):
+                term = term.whole()
+        term = term.oriented()
+        groups[term.form.kind, term.layout, id(term.shared)].append(term)
+    return tuple(
+        replace(first, form=first.form.join([t.form for t in rest])) if rest else first
+        for first, *rest in groups.values()
+    )
+
+
+def compact(terms: Terms) -> Terms:
+    """Multiplies out whatever is no smaller as factors: T(m + n) ≥ mn.
+
+    That is also where a T×T Gram matrix stops being the cheaper way to a norm.
+    """
+    if not terms or (len(terms) == 1 and isinstance(terms[0].form, Dense) and terms[0].shared is None):
+        return terms
+    shape = terms[0].layout.shape
+    if sum(term.cost for term in terms) >= math.prod(shape):
+        return (Term.of(materialise(terms, shape, jnp.float32), **notes(terms)),)
+    return tuple(_multiplied_out(term) if term.cost >= math.prod(term.layout.block) else term for term in terms)
+
+
+def notes(terms: Sequence[Term]) -> dict[str, str]:
+    """What forms a sum came from, and why any of them is dense."""
+    names = {name for t in terms for name in getattr(t.form, "origin", t.form.name).split(" + ")}
+    reasons = (t.form.reason for t in terms if isinstance(t.form, Dense))
+    return {"origin": " + ".join(sorted(names)), "reason": next(filter(None, reasons), "")}
+
+
+def _multiplied_out(term: Term) -> Term:
+    block = Term.of(term.block(), **notes([term]))
+    return replace(block, layout=Layout(term.layout.shape, term.layout.window, block.layout.runs))

@@ -1,0 +1,241 @@
+"""A form laid out in a parameter, and the array operations that keep it factored."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from perex._forms.base import Form, Role, Unfactorable, static
+from perex._forms.dense import Dense
+from perex._forms.layout import ROLES, Layout, Run, Shape, merged, pick, put, spread
+from perex._forms.outer import Outer
+from perex._forms.rows import Rows
+from perex._forms.shared import Shared
+from perex._numerics import abs2, einsum, widen
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One summand of one example's gradient. Operations raise `Unfactorable` rather than densify."""
+
+    form: Form
+    layout: Layout = static()
+    shared: Array | None = None  # multiplies the block entry by entry, for every example
+
+    @staticmethod
+    def of(x: Array, *, shared: bool = False, **notes: str) -> "Term":
+        flat = x.reshape(1, 1, x.size)
+        form = Shared(jnp.ones((1, 1, 1), jnp.float32), flat, **notes) if shared else Dense(flat, **notes)
+        return Term(form, Layout.of(x.shape, [("n", x.size)]))
+
+    @property
+    def cost(self) -> int:
+        """The numbers that one example's factors take."""
+        return self.layout.size("k") * self.form.positions * self.form.width()
+
+    def block(self) -> Array:
+        block = self.layout.to_block(self.form.dense())
+        return block if self.shared is None else jnp.where(self.shared == 0, 0, block * widen(self.shared))
+
+    def dense(self) -> Array:
+        return self.layout.place(self.block())
+
+    def dot(self, v: Array) -> Array:
+        """⟨self, v⟩."""
+        v = widen(self.layout.crop(v))
+        v = v if self.shared is None else v * widen(self.shared).conj()
+        return self.form.conj().contract(self.layout.to_core(v)).sum()
+
+    def squared(self) -> "Term | None":
+        """The term whose entries are |G|², if there is one."""
+        form = self.form.squared()
+        return form and Term(form, self.layout, None if self.shared is None else abs2(self.shared))
+
+    def conj(self) -> "Term":
+        return jax.tree.map(jnp.conj, self)
+
+    def unit(self) -> "Term":
+        """A shared term without this example's multiple."""
+        return replace(self, form=replace(self.form, right=jnp.ones(self.form.right.shape, jnp.float32)))
+
+    def real(self) -> "Term":
+        if self.shared is not None or isinstance(self.form, Shared):
+            raise Unfactorable
+        return replace(self, form=self.form.real())
+
+    def times(self, scale: Any) -> "Term":
+        return replace(self, form=self.form.times(scale))
+
+    def fold(self) -> "Term":
+        """Sums over an extra leading axis of the form."""
+        return replace(self, form=self.form.fold())
+
+    def stack(self) -> "Term":
+        """Takes an extra leading axis of every array as a new first axis of the parameter."""
+        n, old = len(self.form.right), self.layout
+        layout = Layout((n, *old.shape), (range(n), *old.window), merged([("k", n), *old.runs]))
+        return Term(self.form.stack(), layout, self.shared)
+
+    def _edited(self, role: Role, edit: Callable[[Array], Array], form: Form | None = None) -> Form:
+        """Edits the factor of `role`, shown with one trailing axis for each axis of the block."""
+        share = self.layout.share(role)
+        return (form or self.form).along(
+            role, lambda x: edit(x.reshape(*x.shape[:-1], *share)).reshape(*x.shape[:-1], -1)
+        )
+
+    def _with(self, form: Form, layout: Layout, edit_shared: Callable[[Array], Array]) -> "Term":
+        return Term(form, layout, None if self.shared is None else edit_shared(self.shared))
+
+    def reshape(self, shape: Shape) -> "Term":
+        layout = self.layout.reshaped(shape)
+        return self._with(self.form, layout, lambda x: x.reshape(layout.block))
+
+    def transpose(self, permutation: Sequence[int]) -> "Term":
+        form, rank = self.form, len(permutation)
+
+        def permute(x: Array) -> Array:
+            return jnp.moveaxis(x, [i - rank for i in permutation], range(-rank, 0))
+
+        for role in ROLES:
+            share = self.layout.share(role)
+            axes = [i for i in permutation if share[i] > 1]
+            if axes != sorted(axes):
+                form = self._edited(role, permute, form)
+        return self._with(form, self.layout.transposed(permutation), permute)
+
+    def spread(self, axis: int, part: range, length: int) -> "Term":
+        """Moves the entries of one axis to the places `part` of an axis of `length`."""
+        old = self.layout.window[axis]
+        start, step = part[old[0]], part.step * old.step
+        window = put(self.layout.window, axis, range(start, start + step * len(old), step))
+        return replace(self, layout=Layout(put(self.layout.shape, axis, length), window, self.layout.runs))
+
+    def pick(self, axis: int, part: range) -> "Term | None":
+        """Keeps the entries `part` of one axis. None is zero."""
+        old = self.layout.window[axis]
+        if part == range(self.layout.shape[axis]):
+            return self
+        common = [i for i in part if i in old]
+        if not common:
+            return None
+        inside, outside = _places(old, common), _places(part, common)
+
+        def edit(x: Array) -> Array:
+            return pick(x, axis - len(self.layout.shape), inside)
+
+        form = self._edited(self.layout.role_of([axis]), edit)
+        return self._with(form, self.layout.resized(axis, outside, len(part)), edit)
+
+    def multiply(self, x: Array, *, shared: bool) -> "Term":
+        """Multiplies entry by entry, broadcasting `x`. `shared` says that all examples have this `x`."""
+        if x.size == 1:
+            return self.times(x.reshape(()))
+        axes = [i for i, n in enumerate(x.shape) if n > 1]
+        for axis in axes:
+            x = pick(x, axis, self.layout.window[axis])
+        try:
+            role = self.layout.role_of(axes)
+            if role == "k":
+                return self.times(jnp.broadcast_to(x, self.layout.share("k")).reshape(-1, 1, 1))
+            if isinstance(self.form, Shared) and not shared:
+                raise Unfactorable
+            return replace(self, form=self._edited(role, lambda factor: widen(factor) * widen(x)))
+        except Unfactorable:
+            if not shared:
+                raise
+        x = jnp.broadcast_to(x, self.layout.block)
+        return replace(self, shared=x if self.shared is None else widen(x) * widen(self.shared))
+
+    def matmul(self, axis: int, matrix: Array) -> "Term":
+        """Contracts one axis with the first of `matrix`, whose second takes its place."""
+        role, at = self.layout.role_of([axis]), axis - len(self.layout.shape)
+        if role == "k" or self.shared is not None:
+            raise Unfactorable
+        rows, n = widen(pick(matrix, 0, self.layout.window[axis])), matrix.shape[1]
+        form = self._edited(
+            role, lambda x: jnp.moveaxis(einsum("...i,ij->...j", jnp.moveaxis(widen(x), at, -1), rows), -1, at)
+        )
+        return Term(form, self.layout.resized(axis, range(n), n))
+
+    def sum(self, axes: Sequence[int]) -> "Term":
+        if self.shared is not None:
+            return self._unmasked_over(axes).sum(axes)
+        layout, form = self.layout, self.form
+        kept = [i for i in range(len(layout.shape)) if i not in axes]
+        for role in ("m", "n"):
+            if any(layout.share(role)[i] > 1 for i in axes):
+                form = self._edited(role, lambda x: widen(x).sum([i - len(layout.shape) for i in axes]), form)
+        share = layout.share("k")
+        if (folded := math.prod(share[i] for i in axes)) > 1:
+            if isinstance(form, Shared):
+                raise Unfactorable
+
+            def lead(x: Array) -> Array:
+                split = jnp.moveaxis(x.reshape(*share, *x.shape[1:]), axes, range(len(axes)))
+                return split.reshape(folded, -1, *x.shape[1:])
+
+            form = jax.tree.map(lead, form).fold()
+        runs = layout.runs_by_axis()
+        shape, window = tuple(layout.shape[i] for i in kept), tuple(layout.window[i] for i in kept)
+        return Term(form, Layout(shape, window, merged(run for i in kept for run in runs[i])))
+
+    def _unmasked_over(self, axes: Sequence[int]) -> "Term":
+        """A dense term with the same sum over `axes`, which must cover a whole factor."""
+        for term in (self, self.swapped()):
+            layout = term.layout
+            left = [i for i, n in enumerate(layout.share("m")) if n > 1]
+            if set(left) <= set(axes) and all(layout.share("m")[i] == layout.block[i] for i in left):
+                assert term.shared is not None
+                sums = term.form.contract(layout.to_core(widen(term.shared)))
+                for axis in left:
+                    layout = layout.resized(axis, range(1), 1)
+                return Term(Dense(sums[:, None], "summed over the axes of a weight that it scales"), layout)
+        raise Unfactorable
+
+    def swapped(self) -> "Term":
+        """The same term with an outer product's factors exchanged; any other term as it is."""
+        if type(self.form) is not Outer:
+            return self
+        other: dict[Role, Role] = {"k": "k", "m": "n", "n": "m"}
+        runs = tuple((other[role], size) for role, size in self.layout.runs)
+        return Term(self.form.swapped(), replace(self.layout, runs=runs), self.shared)
+
+    def oriented(self) -> "Term":
+        """Puts the factors in the parameter's order, so that multiplying out needs no transpose."""
+        roles = [role for role, _ in self.layout.runs if role != "k"]
+        return self.swapped() if roles[-1:] == ["m"] else self
+
+    def whole(self) -> "Term":
+        """The same term without a window, by padding factors or by naming the rows that it fills."""
+        term = self
+        for axis, (part, length) in enumerate(zip(self.layout.window, self.layout.shape, strict=True)):
+            if part != range(length) and (axis or not isinstance(self.form, Dense)):
+                term = term._padded(axis, part, length)
+        if term.layout.is_whole:
+            return term
+        part, shape = term.layout.window[0], term.layout.shape
+        ids = jnp.arange(part.start, part.stop, part.step, dtype=jnp.int32)
+        runs: list[Run] = [("m", shape[0]), ("n", math.prod(shape[1:]))]
+        return Term(Rows(term.block().reshape(1, len(part), -1), ids[None], shape[0]), Layout.of(shape, runs))
+
+    def _padded(self, axis: int, part: range, length: int) -> "Term":
+        role = self.layout.role_of([axis])
+        if role == "k":
+            raise Unfactorable
+
+        def edit(x: Array) -> Array:
+            return spread(x, axis - len(self.layout.shape), part, length)
+
+        return self._with(self._edited(role, edit), self.layout.resized(axis, range(length), length), edit)
+
+
+def _places(within: range, values: Sequence[int]) -> range:
+    """The places in `within` of evenly spaced `values`."""
+    first = within.index(values[0])
+    step = within.index(values[1]) - first if len(values) > 1 else 1
+    return range(first, first + step * len(values), step)

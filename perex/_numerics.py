@@ -1,0 +1,48 @@
+"""Array helpers that fix the precision of every statistic."""
+
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+PyTree: TypeAlias = Any
+
+# A GPU would otherwise round float32 operands to TF32, which breaks the clipping bound.
+einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def wide_dtype(dtype: Any) -> Any:
+    """The type in which values of `dtype` are accumulated: float32 or wider."""
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) and jnp.dtype(dtype).itemsize >= 4 else jnp.dtype("float32")
+
+
+def widen(x: Array) -> Array:
+    return x.astype(wide_dtype(x.dtype))
+
+
+def abs2(x: Array) -> Array:
+    """|x|², real and widened."""
+    x = widen(x)
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose derivative at zero is zero. NaN stays NaN."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def leading(vector: Array, like: Array) -> Array:
+    """Reshapes `vector` to broadcast along the leading axes of `like`."""
+    return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+
+
+def keep(mask: Array, x: Array) -> Array:
+    """Zeroes the leading entries of `x` where `mask` is False, even if they hold NaN."""
+    return jnp.where(leading(mask, x), x, jnp.zeros_like(x))
+
+
+def is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,75 @@
+"""Running gradient statistics beside any optimizer."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from perex._numerics import PyTree, abs2, wide_dtype
+from perex._optim.common import check_per_example, in_own_dtype, rank_record
+from perex._stats.moments import moments
+
+
+class WithMomentsState(NamedTuple):
+    """Running averages over the steps with two or more examples, corrected for their start at zero."""
+
+    count: Array
+    mean: PyTree
+    variance: PyTree  # within a batch, ddof 0
+    snr: PyTree  # |mean|² / variance, entry by entry
+    noise_scale: Array  # noise / signal
+    noise: Array  # tr Σ, unbiased
+    signal: Array  # ‖G‖², unbiased
+    rank: Array
+    inner: optax.OptState
+
+
+def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> optax.GradientTransformationExtraArgs:
+    """Gives `tx` the mean gradient, and keeps `variance`, `snr` and `noise_scale` in its state.
+
+    Its updates are the tree from `factored_grad` or `per_example_grad`.
+
+    Args:
+        decay: How much of each running average a step keeps.
+    """
+    if not 0 <= decay < 1:
+        raise ValueError(f"decay must be in [0, 1); got {decay!r}.")
+    inner = optax.with_extra_args_support(tx)
+
+    def init(params: PyTree) -> WithMomentsState:
+        mean = jax.tree.map(lambda x: jnp.zeros_like(x, wide_dtype(jnp.result_type(x))), params)
+        dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(mean))).dtype
+        return WithMomentsState(
+            jnp.zeros((), jnp.int32), mean, jax.tree.map(abs2, mean), jax.tree.map(abs2, mean),
+            jnp.zeros((), dtype), jnp.zeros((), dtype), jnp.zeros((), dtype), rank_record(params), inner.init(params),
+        )  # fmt: skip
+
+    def update(
+        updates: PyTree, state: WithMomentsState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, WithMomentsState]:
+        check_per_example(updates, state.rank, "with_moments")
+        batch = moments(updates)
+        step, inner_state = inner.update(in_own_dtype(batch.mean, updates), state.inner, params, **extra)
+        counted = batch.count > 1
+        count = state.count + counted
+        share = (1 - decay) / (1 - decay ** jnp.maximum(count, 1))
+
+        def blend(old: Array, new: Array) -> Array:
+            return jnp.where(counted, old + share * (new - old), old).astype(old.dtype)
+
+        old = state.mean, state.variance, state.noise, state.signal
+        mean, variance, noise, signal = jax.tree.map(
+            blend, old, (batch.mean, batch.variance, *batch.noise_and_signal())
+        )
+        snr = jax.tree.map(lambda m, v: _ratio(abs2(m), v), mean, variance)
+        return step, WithMomentsState(
+            count, mean, variance, snr, _ratio(noise, signal), noise, signal, state.rank, inner_state
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    return jnp.where(a == 0, 0, a / b)

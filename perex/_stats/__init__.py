@@ -1,0 +1,1 @@
+"""Statistics over trees of per-example gradients."""

@@ -1,0 +1,214 @@
+"""Covariance matrices as operators on parameter trees."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from perex._chunks import chunk_size, map_chunks
+from perex._display import Summary, format_bytes
+from perex._forms.base import static
+from perex._forms.factored import Factored, scan_examples
+from perex._numerics import PyTree, einsum, keep
+from perex._stats import basic
+from perex._stats.gram import leaf_gram, shifted
+from perex._stats.moments import moments, sum_of_squares
+from perex._stats.trees import count, flatten, like_params, statistic, total
+
+MOST_DENSE_ENTRIES = 2**28
+
+
+def _size(g: PyTree) -> int:
+    return sum(math.prod(leaf.leaf_shape) for leaf in flatten(g)[0])
+
+
+def _centre(x: Array, valid: Array) -> Array:
+    """Subtracts the mean over the valid examples, along axis 0."""
+    return keep(valid, x - keep(valid, x).sum(0) / jnp.maximum(valid.sum(), 1))
+
+
+def check_damping(damping: Any) -> None:
+    known = isinstance(damping, (numbers.Real, np.ndarray, jax.Array)) and not isinstance(damping, jax.core.Tracer)
+    if known and (np.ndim(damping) or not damping > 0):
+        raise ValueError(f"damping must be a positive number, since the matrix has rank at most B; got {damping!r}.")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class CrossCovariance(Summary):
+    """(1/B) Σ (fᵢ − f̄)(gᵢ − ḡ)ᴴ, held as the two batches of gradients. It passes through `jit`."""
+
+    left: PyTree
+    right: PyTree
+    centered: bool = static(default=True)
+
+    @property
+    def _other(self) -> PyTree:
+        return self.left if self.right is None else self.right
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The size of the matrix."""
+        return _size(self.left), _size(self._other)
+
+    @property
+    def count(self) -> Array:
+        """The number of examples that are not masked."""
+        return count(flatten(self.left)[0][0])
+
+    def _weights(self, x: Array) -> Array:
+        """Centres one number for each example, if the matrix is centred."""
+        valid = flatten(self.left)[0][0].valid
+        # Twice: what rounding leaves of the mean would be multiplied by the mean gradient.
+        return _centre(_centre(x, valid), valid) if self.centered else keep(valid, x)
+
+    @statistic
+    def mv(self, v: PyTree) -> PyTree:
+        """The product with `v`, which is like the (second function's) parameters."""
+        return basic.sum(self.left, self._weights(basic.dot(self._other, v)) / jnp.maximum(self.count, 1))
+
+    def _rows(self, leaves: list[Factored]) -> Array:
+        return self._weights(
+            jnp.concatenate([x.wide().reshape(x.shape[0], math.prod(x.leaf_shape)) for x in leaves], 1)
+        )
+
+    @statistic
+    def diag(self) -> PyTree:
+        """The diagonal, like params."""
+        (left, structure), (right, _) = flatten(self.left), flatten(self._other)
+        if [x.leaf_shape for x in left] != [x.leaf_shape for x in right]:
+            raise ValueError("diag and trace need both functions' parameters to have the same shapes. Use mv or dense.")
+
+        def entries(a: Factored, b: Factored) -> Array:
+            mean_a, mean_b = (basic.mean(x) if self.centered else 0 for x in (a, b))
+
+            def chunk(parts: tuple[Factored, Factored]) -> tuple[Array, None]:
+                x, y = parts
+                return keep(x.valid, (x.wide() - mean_a) * (y.wide() - mean_b).conj()).sum(0), None
+
+            return scan_examples(chunk, (a, b), a.chunk_size())[0] / jnp.maximum(self.count, 1)
+
+        return structure.unflatten(map(entries, left, right))
+
+    def trace(self) -> Array:
+        """The sum of the diagonal."""
+        return total(x.sum() for x in jax.tree.leaves(self.diag()))
+
+    @statistic
+    def dense(self) -> Array:
+        """The matrix, in `ravel_pytree` order. More than 2²⁸ entries are refused."""
+        rows, columns = self.shape
+        if rows * columns > MOST_DENSE_ENTRIES:
+            raise ValueError(
+                f"The matrix is {rows:,} × {columns:,} ({format_bytes(4 * rows * columns)} in float32), past the "
+                f"limit of {MOST_DENSE_ENTRIES:,} entries. Use mv, diag, trace, solve or eigh, which never form it, "
+                "or take the covariance of one layer with perex.stats.covariance."
+            )
+        left, right = (self._rows(flatten(g)[0]) for g in (self.left, self._other))
+        return einsum("ip,iq->pq", left, right.conj()) / jnp.maximum(self.count, 1)
+
+    def _summary(self) -> dict[str, object]:
+        return {"shape": self.shape, "batch": flatten(self.left)[0][0].shape[0], "centered": self.centered}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Covariance(CrossCovariance):
+    """(1/B) Σ (gᵢ − ḡ)(gᵢ − ḡ)ᴴ, or without centring the empirical Fisher. It is never formed."""
+
+    @statistic
+    def diag(self) -> PyTree:
+        """The diagonal, like params."""
+        if self.centered:
+            return moments(self.left).variance
+        leaves, structure = flatten(self.left)
+        return structure.unflatten(sum_of_squares(leaf) / jnp.maximum(self.count, 1) for leaf in leaves)
+
+    def _span(self) -> "_Span":
+        leaves = flatten(self.left)[0]
+        leaves = [shifted(leaf) for leaf in leaves] if self.centered else leaves
+        n = jnp.maximum(self.count, 1)
+        gram = total(map(leaf_gram, leaves)) / n
+        largest = jnp.abs(gram).sum(1).max()
+        values, vectors = jnp.linalg.eigh(self._weights(self._weights(gram).T).T)
+        values, vectors = values[::-1], vectors[:, ::-1]
+        real = values > 2 * float(jnp.finfo(values.dtype).eps) * largest
+        scale = jnp.where(real, jax.lax.rsqrt(jnp.where(real, values, 1) * n), 0)
+        return _Span(leaves, jnp.where(real, values, 0), self._weights(vectors) * scale)
+
+    def solve(self, v: PyTree, damping: float | Array) -> PyTree:
+        """(C + damping · I)⁻¹ v, like params, from a B×B eigenproblem."""
+        check_damping(damping)
+        return self._solve(v, damping)
+
+    @statistic
+    def _solve(self, v: PyTree, damping: Array) -> PyTree:
+        leaves, structure = flatten(self.left)
+        span = self._span()
+        # The part of v outside the span is divided by the damping, so project twice to leave nothing else in it.
+        rest, inside = like_params(v, leaves, structure), 0
+        for _ in range(2):
+            part = span.coordinates(rest)
+            rest, inside = [r - x for r, x in zip(rest, span.combine(part), strict=True)], inside + part
+        # With as many independent gradients as parameters, all that is left is rounding.
+        outside = jnp.where(jnp.sum(span.values > 0) < min(self.shape[0], 2**31 - 1), 1 / damping, 0)
+        solved = span.combine(inside / (span.values + damping))
+        return structure.unflatten(x + r * outside for x, r in zip(solved, rest, strict=True))
+
+    @statistic
+    def solve_weighted(self, weights: Array, damping: Array) -> PyTree:
+        """`solve` for v = (1/B) Σ wᵢ gᵢ, or with centring (1/B) Σ wᵢ (gᵢ − ḡ), which lies in the span."""
+        span = self._span()
+        coordinates = span.values * einsum("ik,i->k", span.basis.conj(), self._weights(weights))
+        return flatten(self.left)[1].unflatten(span.combine(coordinates / (span.values + damping)))
+
+    def eigh(self, k: int) -> tuple[Array, PyTree]:
+        """The `k` largest eigenvalues, descending, and unit eigenvectors with leaves `[k, ...]`.
+
+        Past the matrix's rank, values and vectors are zero.
+        """
+        most = min(flatten(self.left)[0][0].shape[0], self.shape[0])
+        if not isinstance(k, (int, np.integer)) or not 0 < k <= most:
+            raise ValueError(f"k must be an int from 1 to {most}, the number of examples or parameters; got {k!r}.")
+        return _eigh(self, k)
+
+    def eigenvalues(self) -> Array:
+        """`[B]`: every eigenvalue that can differ from zero, descending."""
+        return _eigenvalues(self)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The eigenvectors of a covariance: number k is Σᵢ basis[i, k] gᵢ."""
+
+    leaves: list[Factored]
+    values: Array
+    basis: Array
+
+    def coordinates(self, v: list[Array]) -> Array:
+        return einsum("ik,i->k", self.basis.conj(), basic.dot(self.leaves, v))
+
+    def combine(self, coordinates: Array) -> list[Array]:
+        return basic.sum(self.leaves, einsum("ik,k->i", self.basis, coordinates))
+
+
+def _top(matrix: Covariance, k: int) -> tuple[Array, PyTree]:
+    span = matrix._span()
+    size = chunk_size(k, sum(leaf.nbytes for leaf in span.leaves))
+    vectors = map_chunks(jax.vmap(lambda weights: basic.sum(span.leaves, weights)), span.basis.T[:k], size)
+    return span.values[:k], flatten(matrix.left)[1].unflatten(vectors)
+
+
+_eigh = statistic(_top, "k")
+_eigenvalues = statistic(lambda matrix: matrix._span().values)
+
+
+def covariance(g: PyTree, *, centered: bool = True) -> Covariance:
+    """The covariance of the gradients, as an operator. `centered=False` gives the empirical Fisher."""
+    flatten(g)
+    return Covariance(g, None, centered)

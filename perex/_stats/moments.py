@@ -1,0 +1,150 @@
+"""Entry-by-entry moments."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from perex._display import summary_html, summary_text
+from perex._forms.factored import Factored, scan_examples
+from perex._forms.rows import Rows
+from perex._forms.sums import Terms
+from perex._numerics import PyTree, abs2, keep, wide_dtype
+from perex._stats.trees import count, flatten, statistic, total
+
+# Past this ratio of squared mean to variance, E|g|² − |E g|² has too few digits left.
+_MOST_CANCELLATION = 200
+
+
+class Moments(NamedTuple):
+    """The moments of `count` gradients. `mean` and `variance` (ddof 0) are like params."""
+
+    count: Array  # type: ignore[assignment]
+    mean: PyTree
+    variance: PyTree
+
+    @property
+    def second_moment(self) -> PyTree:
+        """The mean of |gᵢ|², like params."""
+        return jax.tree.map(lambda mean, variance: variance + abs2(mean), self.mean, self.variance)
+
+    @property
+    def noise_scale(self) -> Array:
+        """tr Σ / ‖G‖², from unbiased estimates of the covariance Σ and of the true gradient G.
+
+        It is NaN for fewer than two examples, and huge or negative for too few to tell G from zero.
+        """
+        noise, signal = self.noise_and_signal()
+        return noise / signal
+
+    def noise_and_signal(self) -> tuple[Array, Array]:
+        """Unbiased estimates of tr Σ and ‖G‖²."""
+        spread = total(x.sum() for x in jax.tree.leaves(self.variance)) / (self.count - 1)
+        return spread * self.count, total(abs2(x).sum() for x in jax.tree.leaves(self.mean)) - spread
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of examples together."""
+        n = self.count + other.count
+
+        def shares(like: Array) -> tuple[Array, Array]:
+            dtype = jnp.finfo(like.dtype).dtype
+            whole = jnp.maximum(n, 1).astype(dtype)
+            return jnp.asarray(self.count, dtype) / whole, jnp.asarray(other.count, dtype) / whole
+
+        def variance(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
+            p, q = shares(a)
+            return p * a + q * b + p * q * abs2(mean_b - mean_a)
+
+        mean = jax.tree.map(lambda a, b: a + shares(a)[1] * (b - a), self.mean, other.mean)
+        return Moments(n, mean, jax.tree.map(variance, self.variance, other.variance, self.mean, other.mean))
+
+    def _summary(self) -> dict[str, object]:
+        leaves = jax.tree.leaves(self)
+        if any(
+            not hasattr(x, "dtype") or isinstance(x, (jax.core.Tracer, jax.ShapeDtypeStruct)) for x in leaves
+        ) or jnp.ndim(self.count):
+            return self._asdict()
+        return {
+            "count": int(self.count),
+            "parameters": sum(x.size for x in jax.tree.leaves(self.mean)),
+            "|mean|": f"{total(abs2(x).sum() for x in jax.tree.leaves(self.mean)) ** 0.5:.3g}",
+            "total variance": f"{total(x.sum() for x in jax.tree.leaves(self.variance)):.3g}",
+            "noise scale": f"{self.noise_scale:.3g}",
+        }
+
+    def __repr__(self) -> str:
+        return summary_text("Moments", self._summary())
+
+    def _repr_html_(self) -> str:
+        return summary_html("Moments", self._summary())
+
+
+def squares_are_factored(terms: Terms) -> bool:
+    apart = not any(a.layout.meets(b.layout) for a, b in itertools.combinations(terms, 2))
+    return apart and all(term.form.positions == 1 or isinstance(term.form, Rows) for term in terms)
+
+
+def _squared(leaf: Factored) -> Factored:
+    terms = leaf.each(lambda terms: tuple(term.squared() for term in terms), out_terms=True)
+    return Factored(leaf.sealed, terms, leaf.leaf_shape, jnp.finfo(wide_dtype(leaf.dtype)).dtype)
+
+
+@jax.jit
+def sum_of_squares(leaf: Factored) -> Array:
+    """Σᵢ |gᵢ|²."""
+    if squares_are_factored(leaf.terms):
+        return _squared(leaf).sum()
+    return scan_examples(lambda part: (abs2(part.wide()).sum(0), None), leaf, leaf.chunk_size())[0]
+
+
+def _of_arrays(part: Factored) -> Moments:
+    """Two passes, from the first example: identical gradients then have no variance at all."""
+    x, valid, n = part.wide(), part.valid, count(part)
+    if len(x) == 1:
+        return Moments(n, x[0], jnp.zeros_like(abs2(x[0])))
+    first, size = x[jnp.argmax(valid)], jnp.maximum(n, 1)
+    mean = first + keep(valid, x - first).sum(0) / size
+    return Moments(n, mean, keep(valid, abs2(x - mean)).sum(0) / size)
+
+
+def _multiplied_out(leaf: Factored) -> Moments:
+    return scan_examples(lambda part: (_of_arrays(part), None), leaf, leaf.chunk_size(), Moments.merge)[0]
+
+
+def _of_rows(leaf: Factored) -> Moments:
+    """Each example either has a row, or is as far from the mean there as zero is."""
+    (term,), n = leaf.terms, count(leaf)
+    size = jnp.maximum(n, 1)
+    rows: Rows = jax.vmap(Rows.unique)(term.form)
+    rows = Rows(rows.right, jnp.where(leaf.valid[:, None, None], rows.ids, rows.height), rows.height).fold()
+    mean = rows.dense() / size
+    hits = Rows(jnp.ones_like(abs2(rows.right[..., :1])), rows.ids, rows.height).dense()
+    present = Rows(abs2(rows.right - rows.read(mean)), rows.ids, rows.height).dense()
+    variance = (present + (n - hits) * abs2(mean)) / size
+    return Moments(n, *(term.layout.place(term.layout.to_block(x)) for x in (mean, variance)))
+
+
+@jax.jit
+def leaf_moments(leaf: Factored) -> Moments:
+    terms, n = leaf.terms, count(leaf)
+    if not terms or not leaf.shape[0]:
+        return Moments(n, leaf.sum(), abs2(leaf.sum()))
+    if len(terms) == 1 and isinstance(terms[0].form, Rows) and terms[0].shared is None:
+        return _of_rows(leaf)
+    if not squares_are_factored(terms) or all(term.form.name == "dense" for term in terms):
+        return _multiplied_out(leaf)
+    size = jnp.maximum(n, 1)
+    mean = leaf.sum() / size
+    variance = sum_of_squares(leaf) / size - abs2(mean)
+    lost = jnp.any(abs2(mean) > _MOST_CANCELLATION * variance + float(jnp.finfo(variance.dtype).tiny) ** 0.75)
+    return Moments(n, mean, lax.cond(lost, lambda: _multiplied_out(leaf).variance, lambda: jnp.maximum(variance, 0)))
+
+
+@statistic
+def moments(g: PyTree) -> Moments:
+    """The count, mean and variance of the gradients that are not masked."""
+    leaves, structure = flatten(g)
+    counts, means, variances = zip(*map(leaf_moments, leaves), strict=True)
+    return Moments(counts[0], structure.unflatten(means), structure.unflatten(variances))

@@ -1,0 +1,137 @@
+"""Random projections, taken from the factors.
+
+Direction d is, for each leaf, an outer product of one vector of random signs for each axis. That
+depends on the leaf's shape alone, so any two forms of one gradient get the same projection.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from perex._chunks import map_chunks, working_bytes
+from perex._forms.base import Role, Unfactorable
+from perex._forms.factored import Factored, scan_examples
+from perex._forms.layout import Layout
+from perex._forms.term import Term
+from perex._numerics import PyTree, einsum, wide_dtype, widen
+from perex._stats.trees import flatten, statistic, total
+
+_WORD = 32  # directions for each random word
+
+Signs = Callable[[int, Array], Array]  # an axis and places along it, [...], to [..., directions]
+
+
+def _signs(key: Array, words: Array, axis: int, places: Array) -> Array:
+    """Drawn by place, so a table's rows cost nothing until they are touched."""
+
+    def draw(place: Array) -> Array:
+        row = jax.random.fold_in(jax.random.fold_in(key, axis), place)
+        return jax.vmap(lambda word: jax.random.bits(jax.random.fold_in(row, word), dtype=jnp.uint32))(words)
+
+    drawn = jax.lax.optimization_barrier(jax.vmap(draw)(places.ravel()))
+    bits = (drawn[..., None] >> jnp.arange(_WORD, dtype=jnp.uint32)) & 1
+    return (1 - 2 * bits.astype(jnp.float32)).reshape(*places.shape, _WORD * len(words))
+
+
+def _axes_by_role(layout: Layout) -> dict[Role, list[int]]:
+    axes: dict[Role, list[int]] = {"k": [], "m": [], "n": []}
+    for axis in range(len(layout.shape)):
+        axes[layout.role_of([axis])].append(axis)
+    return axes
+
+
+def _of_term(term: Term, signs: Signs) -> Array:
+    layout, axes = term.layout, _axes_by_role(term.layout)
+
+    def table(role: Role, index: Array) -> Array:
+        product = jnp.ones((*index.shape, 1), jnp.float32)
+        for axis in reversed(axes[role]):
+            part = layout.window[axis]
+            if role == "m" and len(part) > index.size:
+                product *= signs(axis, part.start + part.step * (index % len(part)))
+            else:
+                product *= signs(axis, jnp.arange(part.start, part.stop, part.step))[index % len(part)]
+            index //= len(part)
+        return product
+
+    left = term.form.left_times(partial(table, "m"))
+    right = einsum("ktn,nd->ktd", widen(term.form.right), table("n", jnp.arange(layout.size("n"))))
+    return jnp.sum(left * right * table("k", jnp.arange(layout.size("k")))[:, None], axis=(0, 1))
+
+
+def _of_array(x: Array, signs: Signs) -> Array:
+    """Contracts the longest axis by a matmul, which leaves the least to do entry by entry."""
+    x = x.reshape(x.shape or 1)
+    longest, *others = sorted(range(x.ndim), key=lambda axis: -x.shape[axis])
+    y = einsum("i...,id->...d", x.transpose(longest, *others), signs(longest, jnp.arange(x.shape[longest])))
+    for axis in others:
+        y = jnp.sum(jnp.moveaxis(y, 0, -2) * signs(axis, jnp.arange(x.shape[axis])), axis=-2)
+    return y
+
+
+def _is_separable(term: Term) -> bool:
+    try:
+        _axes_by_role(term.layout)
+    except Unfactorable:
+        return False
+    return term.shared is None and term.form.name not in ("dense", "shared")
+
+
+@partial(jax.jit, static_argnums=2)
+def _of_leaf(leaf: Factored, key: Array, words: int) -> Array:
+    shape = leaf.leaf_shape
+    if not leaf.terms or not leaf.shape[0]:
+        return jnp.zeros((leaf.shape[0], words * _WORD), wide_dtype(leaf.dtype))
+
+    def project(term: Term, signs: Signs) -> Array:
+        if _is_separable(term):
+            return _of_term(term, signs)
+        if term.form.name == "shared" and term.layout.size("k") == 1:
+            return _of_array(term.unit().dense(), signs) * term.form.right.reshape(())
+        return _of_array(term.dense(), signs)
+
+    # For each direction: a table of signs, and so many numbers for each example.
+    longest = max(shape, default=1)
+    table = max(
+        t.layout.size("n") + (t.form.name != "rows") * t.layout.size("m") if _is_separable(t) else longest
+        for t in leaf.terms
+    )
+    each = max(
+        t.layout.size("k") * t.form.positions if _is_separable(t) else math.prod(shape) // longest for t in leaf.terms
+    )
+    at_once = int(np.clip(working_bytes() // (4 * _WORD * max(table, each)), 1, words))
+    examples = max(1, working_bytes() // (12 * _WORD * at_once * each)) * jax.device_count()
+
+    def directions(numbers: Array) -> Array:
+        signs = partial(_signs, key, numbers)
+
+        def chunk(part: Factored) -> tuple[None, Array]:
+            return None, part.each(lambda terms: total(project(term, signs) for term in terms))
+
+        return scan_examples(chunk, leaf, examples)[1].reshape(leaf.shape[0], -1, _WORD).swapaxes(0, 1)
+
+    return map_chunks(directions, jnp.arange(words), at_once).swapaxes(0, 1).reshape(leaf.shape[0], -1)
+
+
+def _project(g: PyTree, key: Array, dim: int) -> Array:
+    words = -(-dim // _WORD)
+    parts = (_of_leaf(leaf, jax.random.fold_in(key, i), words) for i, leaf in enumerate(flatten(g)[0]))
+    return total(parts)[:, :dim] / math.sqrt(dim)
+
+
+_compiled = statistic(_project, "dim")
+
+
+def project(g: PyTree, key: Array, dim: int) -> Array:
+    """`[B, dim]`: a random projection that preserves inner products in expectation.
+
+    The same `key` gives the same projection for any batch of the same parameters.
+    """
+    if not isinstance(dim, (int, np.integer)) or dim < 1:
+        raise ValueError(f"dim must be a positive Python int; got {dim!r}. Under jit, mark it static.")
+    return _compiled(g, key, dim=int(dim))

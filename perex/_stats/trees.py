@@ -1,0 +1,66 @@
+"""Takes in the trees that users pass to statistics."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from perex._display import path_name
+from perex._forms.factored import Factored, is_factored
+from perex._forms.sparse_rows import is_sparse
+from perex._mesh import with_automatic_axes
+from perex._numerics import PyTree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SOURCE = "Pass the result of perex.factored_grad or perex.per_example_grad, not of jax.grad."
+
+
+def statistic(fun: F, *static: str) -> F:
+    """Compiles `fun`, so that an un-jitted call is quick, and lets it take any sharding."""
+    return cast(F, functools.wraps(fun)(with_automatic_axes(jax.jit(fun, static_argnames=static))))
+
+
+def flatten(g: PyTree) -> tuple[list[Factored], Any]:
+    """The leaves, all as `Factored`, and the parameters' structure."""
+    found, structure = jax.tree.flatten_with_path(g, is_leaf=lambda x: is_factored(x) or is_sparse(x))
+    if not found:
+        raise ValueError(f"The tree holds no gradients. {_SOURCE}")
+    for path, x in found:
+        if is_sparse(x) or not np.shape(x):
+            raise ValueError(f"{path_name(path)} has no example axis. {_SOURCE}")
+        if is_factored(x) and x.sealed.ndim != 1:
+            raise ValueError("These gradients were stacked by vmap or scan. Apply the statistic inside it.")
+        if x.shape[0] != found[0][1].shape[0]:
+            raise ValueError(
+                f"{path_name(found[0][0])} has {found[0][1].shape[0]} examples, but {path_name(path)} has "
+                f"{x.shape[0]}. {_SOURCE}"
+            )
+    return [x if is_factored(x) else Factored.of(jnp.asarray(x)) for _, x in found], structure
+
+
+def like_params(v: PyTree, leaves: list[Factored], structure: Any, name: str = "v") -> list[Array]:
+    """The leaves of `v` that go with `leaves`. It may also hold what has no gradient."""
+    found = dict(jax.tree.leaves_with_path(v))
+    vectors = []
+    for path, leaf in jax.tree.leaves_with_path(structure.unflatten(leaves), is_leaf=is_factored):
+        if path not in found or np.shape(found[path]) != leaf.leaf_shape:
+            got = f"shape {np.shape(found[path])}" if path in found else "no such leaf"
+            raise ValueError(
+                f"{name} must have the parameters' structure and shapes. {path_name(path)} has shape "
+                f"{leaf.leaf_shape}, but {name} has {got}."
+            )
+        vectors.append(jnp.asarray(found[path]))
+    return vectors
+
+
+def total(parts: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, parts)
+
+
+def count(leaf: Factored) -> Array:
+    return leaf.valid.sum(dtype=jnp.int32)

@@ -1,0 +1,175 @@
+"""A jaxpr with its calls inlined, in a shape that is easy to analyse and to run."""
+
+import math
+import os
+import sysconfig
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import primitives as prims
+
+from perex._tracing.compat import opened
+
+_INTERNAL = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    aval: Any
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * getattr(getattr(self.aval, "dtype", None), "itemsize", 0)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    primitive: Primitive
+    params: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    eqn: JaxprEqn
+    site: Any  # where the user's code asked for it
+
+    def bind(self, args: Sequence[Any]) -> list[Any]:
+        source = self.eqn.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(self.site.traceback, name_stack=names), self.eqn.ctx.manager:
+            out = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))
+        return out if self.primitive.multiple_results else [out]
+
+    def frames(self) -> list[Any]:
+        """The call stack outside JAX and perex, innermost first."""
+        frames = self.site.traceback.frames if self.site.traceback else []
+        return [frame for frame in frames if not frame.file_name.startswith(_INTERNAL)]
+
+    def where(self) -> str:
+        """The user's line, and the library layer that it called."""
+        frames = self.frames()
+        own = next((i for i, f in enumerate(frames) if not f.file_name.startswith(_INSTALLED)), 0)
+        layers = [f.function_name.split(".")[0] for f in frames[:own] if f.function_name.endswith(".__call__")]
+        line = f"{os.path.basename(frames[own].file_name)}:{frames[own].line_num}" if frames else "an unknown line"
+        scope = [part for part in str(self.site.name_stack).split("/") if part and "(" not in part]
+        module = "/".join(scope) or (layers[0] if layers else "")
+        return f"{module} ({line})" if module else line
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def dependents(self, sources: Iterable[Value], *, collectives: bool = False) -> set[Value]:
+        """The values that may change with `sources`, or with the place along a named axis."""
+        found = set(sources)
+        for step in self.steps:
+            if step.primitive is lax.optimization_barrier_p:
+                found.update(out for x, out in zip(step.inputs, step.outputs, strict=True) if x in found)
+            elif not found.isdisjoint(step.inputs) or (collectives and step.eqn.effects):
+                found.update(step.outputs)
+        return found
+
+    def peak_bytes(self, counted: set[Value] | None = None) -> int:
+        """The most memory that the `counted` values take at once, if steps run in order."""
+        live, peak = set(self.outputs), 0
+
+        def size(values: Iterable[Value]) -> int:
+            return sum(v.nbytes for v in values if counted is None or v in counted)
+
+        total = size(live)
+        for step in reversed(self.steps):
+            fresh = set(step.inputs) - live
+            inner = 0
+            if step.primitive is prims.scan_p and size(step.outputs):
+                body = inline(step.params["jaxpr"])
+                own = (b for b, x in zip(body.inputs, step.inputs, strict=True) if size([x]))
+                inner = body.peak_bytes(body.dependents(own))
+            peak = max(peak, total + inner)
+            total += size(fresh) - size(live.intersection(step.outputs))
+            live = live.difference(step.outputs) | fresh
+        return max(peak, total)
+
+
+def run(steps: Iterable[Step], env: dict[Value, Any]) -> None:
+    for step in steps:
+        env.update(zip(step.outputs, step.bind([env.get(v, v.constant) for v in step.inputs]), strict=True))
+
+
+def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = False) -> Graph:
+    """Flattens `jit` and `remat`, and drops what no output needs.
+
+    `rules_too` also flattens calls with custom derivatives, for a graph that is only analysed.
+    """
+    body, consts = opened(jaxpr)
+    graph = Graph([Value(v.aval) for v in body.invars])
+    constants = [Value(v.aval, None if constants_as_inputs else c) for v, c in zip(body.constvars, consts, strict=True)]
+    calls = {prims.jit_p, prims.closed_call_p, prims.remat_p}
+    if rules_too:
+        calls |= {prims.custom_jvp_call_p, prims.custom_vjp_call_p}
+
+    def visit(body: Any, operands: list[Value], site: Any) -> list[Value]:
+        env = dict(zip([*body.constvars, *body.invars], operands, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
+
+        for eqn in body.eqns:
+            inputs, here = [read(v) for v in eqn.invars], site or eqn.source_info
+            if eqn.primitive in calls:
+                if eqn.primitive is prims.remat_p:
+                    inputs = _behind_barrier(graph, eqn, inputs)
+                inner, inner_consts = opened(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
+                held = [Value(v.aval, c) for v, c in zip(inner.constvars, inner_consts, strict=True)]
+                # JAX caches the jaxprs of its own functions, with the line of their first caller.
+                cached = _INTERNAL[0] in (inner.debug_info.func_src_info or "")
+                outputs = visit(inner, held + inputs, here if cached else site)
+            else:
+                outputs = [Value(v.aval) for v in eqn.outvars]
+                graph.steps.append(Step(eqn.primitive, eqn.params, inputs, outputs, eqn, here))
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(v) for v in body.outvars]
+
+    graph.outputs = visit(body, constants + graph.inputs, None)
+    if constants_as_inputs:
+        graph.inputs = constants + graph.inputs
+    graph.steps = needed(graph.steps, graph.outputs)
+    return graph
+
+
+def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
+    live, kept = set(outputs), []
+    for step in reversed(steps):
+        if step.eqn.effects or not live.isdisjoint(step.outputs):
+            live.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _behind_barrier(graph: Graph, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+    """Keeps XLA from merging a `remat`'s recomputation with the forward pass, as JAX itself does."""
+    flags = eqn.params["prevent_cse"]
+    flags = flags if isinstance(flags, tuple) else (flags,) * len(inputs)
+    held = {x: Value(x.aval) for x, flag in zip(inputs, flags, strict=True) if flag and eqn.params["differentiated"]}
+    if held:
+        graph.steps.append(Step(lax.optimization_barrier_p, {}, list(held), list(held.values()), eqn, eqn.source_info))
+    return [held.get(x, x) for x in inputs]
+
+
+def uses(jaxpr: Any, primitive: Primitive) -> bool:
+    """Whether `primitive` occurs at any depth."""
+    return any(
+        eqn.primitive is primitive or any(uses(inner, primitive) for inner in jaxprs_in_params(eqn.params))
+        for eqn in opened(jaxpr)[0].eqns
+    )

@@ -1,0 +1,237 @@
+"""What each primitive does to terms, and which primitives make them."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.extend.core import primitives as prims
+
+from perex._forms.base import Unfactorable
+from perex._forms.dense import Dense
+from perex._forms.sums import Terms, notes
+from perex._forms.term import Term
+from perex._numerics import wide_dtype, widen
+from perex._tracing import scan, sources
+from perex._tracing.graph import Step, Value
+from perex._tracing.interpreter import Interpreter, Rule
+
+RULES: dict[Primitive, Rule] = {prims.scan_p: Rule(scan.scan_rule, scan.linear_operands, starts=True)}
+
+Apply = Callable[[Interpreter, Step], Sequence[Terms]]
+
+
+def rule(*primitives: Primitive, linear: Any = (0,), starts: bool = False) -> Callable[[Apply], Apply]:
+    """Registers a rule. `linear` lists operand positions, or is a function that does."""
+
+    def register(apply: Apply) -> Apply:
+        operands = linear if callable(linear) else lambda *_: linear
+        RULES.update(dict.fromkeys(primitives, Rule(apply, operands, starts)))
+        return apply
+
+    return register
+
+
+def _all_operands(run: Interpreter, step: Step) -> range:
+    return range(len(step.inputs))
+
+
+def _each(run: Interpreter, step: Step, v: Value, edit: Callable[[Term], Term | None]) -> Terms:
+    """Edits every term of `v`. A term that cannot take the edit is multiplied out, and it alone."""
+    edited = []
+    for term in run.terms(v):
+        try:
+            edited.append(edit(term))
+        except Unfactorable:
+            why = notes([term]) if isinstance(term.form, Dense) else {"reason": run.broken_by(step)}
+            edited.append(edit(Term.of(term.dense(), shared=False, **why)))
+    return tuple(term for term in edited if term is not None)
+
+
+def _unary(*primitives: Primitive) -> Callable[[Callable[[Term, Step], Term | None]], Any]:
+    return lambda edit: rule(*primitives)(lambda run, step: [_each(run, step, step.inputs[0], lambda t: edit(t, step))])
+
+
+_unary(prims.copy_p, prims.name_p, prims.reduce_precision_p, prims.sharding_constraint_p)(lambda term, _: term)
+_unary(prims.neg_p)(lambda term, _: term.times(-1))
+_unary(prims.conj_p)(lambda term, _: term.conj())
+_unary(prims.transpose_p)(lambda term, step: term.transpose(step.params["permutation"]))
+
+
+@rule(prims.convert_element_type_p, prims.real_p)
+def _cast(run: Interpreter, step: Step) -> list[Terms]:
+    """Terms are multiplied out in float32 or wider, so a cast between floats is left to the end."""
+    before, after = (jnp.issubdtype(v.aval.dtype, jnp.complexfloating) for v in (step.inputs[0], step.outputs[0]))
+    return [_each(run, step, step.inputs[0], Term.real if before and not after else lambda term: term)]
+
+
+@_unary(prims.reshape_p, prims.squeeze_p, prims.broadcast_in_dim_p)
+def _reshape(term: Term, step: Step) -> Term:
+    shape = step.outputs[0].shape
+    if math.prod(shape) != math.prod(term.layout.shape):
+        raise Unfactorable
+    order = step.params.get("dimensions") if step.primitive is prims.reshape_p else None
+    return (term if order is None else term.transpose(order)).reshape(shape)
+
+
+@_unary(prims.rev_p)
+def _reverse(term: Term, step: Step) -> Term:
+    for axis in step.params["dimensions"]:
+        length = term.layout.shape[axis]
+        term = term.spread(axis, range(length)[::-1], length)
+    return term
+
+
+@_unary(prims.slice_p)
+def _slice(term: Term, step: Step) -> Term | None:
+    p = step.params
+    parts = map(range, p["start_indices"], p["limit_indices"], p["strides"] or itertools.repeat(1))
+    picked: Term | None = term
+    for axis, part in enumerate(parts):
+        picked = picked and picked.pick(axis, part)
+    return picked
+
+
+@rule(lax.split_p, lax.unstack_p)
+def _split(run: Interpreter, step: Step) -> list[Terms]:
+    axis, sizes = step.params["axis"], step.params.get("sizes", [1] * len(step.outputs))
+
+    def part(out: Value, stop: int, size: int) -> Terms:
+        def edit(term: Term) -> Term | None:
+            picked = term.pick(axis, range(stop - size, stop))
+            return picked and picked.reshape(out.shape)
+
+        return _each(run, step, step.inputs[0], edit)
+
+    return list(map(part, step.outputs, itertools.accumulate(map(int, sizes)), map(int, sizes)))
+
+
+@rule(prims.concatenate_p, lax.stack_p, linear=_all_operands)
+def _concatenate(run: Interpreter, step: Step) -> list[Terms]:
+    stacks, shape = step.primitive is lax.stack_p, step.outputs[0].shape
+    axis = step.params["axis" if stacks else "dimension"]
+    sizes = [1 if stacks else v.shape[axis] for v in step.inputs]
+
+    def part(v: Value, stop: int, size: int) -> Terms:
+        slab = (*shape[:axis], size, *shape[axis + 1 :])
+        return _each(run, step, v, lambda term: term.reshape(slab).spread(axis, range(stop - size, stop), shape[axis]))
+
+    return [sum(map(part, step.inputs, itertools.accumulate(sizes), sizes), ())]
+
+
+@rule(prims.pad_p, starts=True)
+def _pad(run: Interpreter, step: Step) -> list[Terms]:
+    operand, filler = step.inputs
+    config = [tuple(map(int, axis)) for axis in step.params["padding_config"]]
+    if not run.is_zero(filler) or any(min(axis) < 0 for axis in config):
+        raise Unfactorable
+
+    def edit(term: Term) -> Term:
+        for axis, ((low, high, gap), length) in enumerate(zip(config, step.outputs[0].shape, strict=True)):
+            term = term.spread(axis, range(low, length - high, gap + 1), length)
+        return term
+
+    return [_each(run, step, operand, edit)]
+
+
+@rule(prims.reduce_sum_p, starts=True)
+def _reduce_sum(run: Interpreter, step: Step) -> list[Any]:
+    (operand,), axes = step.inputs, tuple(map(int, step.params["axes"]))
+    if run.is_factored(operand):
+        return [_each(run, step, operand, lambda term: term.sum(axes))]
+    if wide_dtype(operand.aval.dtype) == operand.aval.dtype:
+        raise Unfactorable
+    return [(Term.of(widen(run.array(operand)).sum(axes), reason=run.why_dense(step.outputs[0])),)]
+
+
+@rule(prims.add_jaxvals_p, prims.add_p, prims.sub_p, linear=(0, 1), starts=True)
+def _add(run: Interpreter, step: Step) -> list[Terms]:
+    a, b = step.inputs
+    narrow = wide_dtype(a.aval.dtype) != a.aval.dtype
+    if a.shape != b.shape or not (narrow or run.is_factored(a) or run.is_factored(b)):
+        raise Unfactorable
+    second = run.terms(b)
+    return [run.terms(a) + (tuple(t.times(-1) for t in second) if step.primitive is prims.sub_p else second)]
+
+
+def _multiplied(run: Interpreter, step: Step, v: Value, x: Array, by: Value) -> list[Terms]:
+    if v.shape != step.outputs[0].shape or not run.is_factored(v):
+        raise Unfactorable
+    return [_each(run, step, v, lambda term: term.multiply(x, shared=by not in run.varying))]
+
+
+@rule(prims.mul_p, linear=(0, 1))
+def _multiply(run: Interpreter, step: Step) -> list[Terms]:
+    v, by = sorted(step.inputs, key=lambda v: (run.is_factored(v), v.nbytes), reverse=True)
+    return _multiplied(run, step, v, jnp.asarray(run.array(by)), by)
+
+
+@rule(prims.div_p)
+def _divide(run: Interpreter, step: Step) -> list[Terms]:
+    v, by = step.inputs
+    return _multiplied(run, step, v, 1 / widen(jnp.asarray(run.array(by))), by)
+
+
+@rule(prims.select_n_p, linear=(1, 2))
+def _select(run: Interpreter, step: Step) -> list[Terms]:
+    which, *cases = step.inputs
+    factors = any(not isinstance(t.form, Dense) for v in cases if run.is_factored(v) for t in run.terms(v))
+    if which in run.varying or len(cases) != 2 or not factors:
+        raise Unfactorable
+
+    def part(i: int) -> Terms:
+        mask = (jnp.asarray(run.array(which)).astype(int) == i).astype(jnp.float32)
+        return _each(run, step, cases[i], lambda term: term.multiply(mask, shared=True))
+
+    return [part(0) + part(1)]
+
+
+def _beside_shared_matrix(run: Interpreter, step: Step) -> list[int]:
+    """The operand that a fixed matrix multiplies, as after `W + A @ B`."""
+    (contracted, _), (batch, _) = step.params["dimension_numbers"]
+    simple = len(contracted) == 1 and not batch
+    return [1 - i for i, v in enumerate(step.inputs) if simple and len(v.shape) == 2 and v not in run.varying][:1]
+
+
+@rule(prims.dot_general_p, linear=_beside_shared_matrix, starts=True)
+def _dot(run: Interpreter, step: Step) -> list[Terms]:
+    side = next((i for i in _beside_shared_matrix(run, step) if run.is_factored(step.inputs[i])), None)
+    if side is None:
+        return [_worthwhile(run, step, sources.outer_product)]
+    contracted, _ = step.params["dimension_numbers"]
+    axis, rank = contracted[side][0], len(step.inputs[side].shape)
+    matrix = jnp.moveaxis(run.array(step.inputs[1 - side]), contracted[1 - side][0], 0)
+    others = [i for i in range(rank) if i != axis]
+    order = [axis, *others] if side else [*others, axis]
+    return [_each(run, step, step.inputs[side], lambda term: term.matmul(axis, matrix).transpose(order))]
+
+
+@rule(prims.conv_general_dilated_p, linear=(), starts=True)
+def _conv(run: Interpreter, step: Step) -> list[Terms]:
+    return [_worthwhile(run, step, sources.convolution)]
+
+
+def _worthwhile(run: Interpreter, step: Step, make: Callable[[Interpreter, Step], Term]) -> Terms:
+    """A product with a weight in it is an activation's cotangent, best left as JAX wrote it."""
+    if run.rows_only or not all(jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.inputs):
+        raise Unfactorable
+    out = step.outputs[0]
+    fixed = [v for v in step.inputs if v not in run.varying]
+    if len(fixed) == 2 or (fixed and sum(v.nbytes for v in step.inputs) > out.nbytes):
+        raise Unfactorable
+    return (make(run, step),)
+
+
+@rule(prims.scatter_add_p, starts=True)
+def _scatter_add(run: Interpreter, step: Step) -> list[Terms]:
+    return [(*run.terms(step.inputs[0]), sources.scattered_rows(run, step))]
+
+
+@rule(prims.dynamic_update_slice_p, linear=(), starts=True)
+def _update_slice(run: Interpreter, step: Step) -> list[Terms]:
+    if not run.is_zero(step.inputs[0]):
+        raise Unfactorable
+    return [(sources.updated_rows(run, step),)]

@@ -1,0 +1,111 @@
+"""Reads the factors off the steps that would multiply them out."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from perex._forms.base import Role, Unfactorable
+from perex._forms.conv import Conv, Geometry
+from perex._forms.layout import Layout, Run, Shape
+from perex._forms.outer import Outer
+from perex._forms.rows import Rows
+from perex._forms.term import Term
+from perex._numerics import keep
+from perex._tracing.graph import Step, Value
+from perex._tracing.interpreter import Interpreter
+
+# Patches take one slice for each kernel offset, which is slow to compile past this many.
+_MOST_OFFSETS = 1024
+
+
+def _grouped(x: Array, *groups: Sequence[int]) -> Array:
+    """Transposes `x` and merges each group of axes into one."""
+    moved = jnp.transpose(x, [axis for group in groups for axis in group])
+    return moved.reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
+def outer_product(run: Interpreter, step: Step) -> Term:
+    contracted, batch = step.params["dimension_numbers"]
+
+    def factor(v: Value, summed: Sequence[int], paired: Sequence[int]) -> Array:
+        # Weights that read one input then hold one array, which a scan stacks once.
+        key = (v, tuple(summed), tuple(paired))
+        if key not in run.memo:
+            free = [i for i in range(len(v.shape)) if i not in (*summed, *paired)]
+            run.memo[key] = _grouped(jnp.asarray(run.array(v)), paired, summed, free)
+        return run.memo[key]
+
+    left, right = map(factor, step.inputs, contracted, batch)
+    runs: list[Run] = [("k", len(left)), ("m", left.shape[2]), ("n", right.shape[2])]
+    return Term(Outer(right=right, left=left), Layout.of(step.outputs[0].shape, runs))
+
+
+def convolution(run: Interpreter, step: Step) -> Term:
+    """In a kernel's gradient, the "batch" is the input channels and the "kernel" is the cotangent."""
+    p, shape = step.params, step.outputs[0].shape
+    image_axes, cotangent_axes, (in_axis, out_axis, *offset_axes) = p["dimension_numbers"]
+    groups, offsets = p["batch_group_count"], tuple(shape[i] for i in offset_axes)
+    if p["feature_group_count"] != 1 or math.prod(offsets) > _MOST_OFFSETS:
+        raise Unfactorable
+    images, cotangents = (
+        jnp.transpose(run.array(v), (*axes[1:], axes[0]))
+        for v, axes in zip(step.inputs, (image_axes, cotangent_axes), strict=True)
+    )  # [images, *spatial, channels]
+    padding = tuple((int(lo), int(hi), int(d) - 1) for (lo, hi), d in zip(p["padding"], p["lhs_dilation"], strict=True))
+    left_axes = [*offset_axes, in_axis]
+    order = tuple(sorted(range(len(left_axes)), key=left_axes.__getitem__))
+    geometry = Geometry(
+        offsets, tuple(p["window_strides"]), cotangents.shape[1:-1], tuple(p["rhs_dilation"]), padding, order
+    )
+    images, cotangents = (jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0) for x in (images, cotangents))
+    runs: list[Run] = []
+    for axis, size in enumerate(shape):
+        runs += [("k", groups), ("n", size // groups)] if axis == out_axis else [("m", size)]
+    form = Conv(right=cotangents.reshape(groups, -1, shape[out_axis] // groups), left=images, geometry=geometry)
+    return Term(form, Layout.of(shape, runs))
+
+
+def scattered_rows(run: Interpreter, step: Step) -> Term:
+    shape, numbers = step.outputs[0].shape, step.params["dimension_numbers"]
+    indices, updates = (jnp.asarray(run.array(v)) for v in step.inputs[1:])
+    points = [i for i in range(updates.ndim) if i not in numbers.update_window_dims]
+    extents = iter(updates.shape[i] for i in numbers.update_window_dims)
+    collapsed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    window = [1 if axis in collapsed else next(extents) for axis in range(len(shape))]
+    starts = {axis: indices[..., i].ravel() for i, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
+    for axis, along in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
+        starts[axis] = lax.broadcasted_iota(jnp.int32, indices.shape[:-1], along).ravel()
+    blocks = _grouped(updates, points, numbers.update_window_dims).reshape(-1, *window)
+    return _rows(shape, starts, blocks, clamp=step.params["mode"] == lax.GatherScatterMode.CLIP)
+
+
+def updated_rows(run: Interpreter, step: Step) -> Term:
+    shape = step.outputs[0].shape
+    update, *starts = (jnp.asarray(run.array(v)) for v in step.inputs[1:])
+    moving = {axis: start[None] for axis, start in enumerate(starts) if update.shape[axis] < shape[axis]}
+    return _rows(shape, moving, update[None], clamp=True)
+
+
+def _rows(shape: Shape, starts: dict[int, Array], blocks: Array, *, clamp: bool) -> Term:
+    """Adds `blocks`, [P, *window], at `starts`. One that sticks out is moved inside, or else dropped."""
+    window = blocks.shape[1:]
+    indexed = [i for i in range(len(shape)) if window[i] < shape[i]]
+    height = math.prod(shape[i] for i in indexed)
+    if height >= 2**31 - 1:
+        raise Unfactorable
+    inside = jnp.ones(len(blocks), bool)
+    ids = jnp.zeros((len(blocks), 1), jnp.int32)
+    for axis in range(len(shape)):
+        start = starts.get(axis, ids[:, 0] * 0)
+        moved = jnp.clip(start, 0, min(shape[axis] - window[axis], jnp.iinfo(start.dtype).max))
+        inside &= clamp | (moved == start)
+        if axis in indexed:
+            places = moved.astype(jnp.int32)[:, None] + jnp.arange(window[axis], dtype=jnp.int32)
+            ids = (ids[:, :, None] * shape[axis] + places[:, None, :]).reshape(len(blocks), -1)
+    whole = [i + 1 for i in range(len(shape)) if i not in indexed]
+    rows = _grouped(blocks if clamp else keep(inside, blocks), [], [0, *(i + 1 for i in indexed)], whole)
+    ids = jnp.where(inside[:, None], ids, height).reshape(1, -1)
+    roles: list[Role] = ["m" if i in indexed else "n" for i in range(len(shape))]
+    return Term(Rows(rows, ids, height), Layout.of(shape, zip(roles, shape, strict=True)))

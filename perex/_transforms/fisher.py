@@ -1,0 +1,137 @@
+"""The diagonal of the true Fisher information.
+
+With outputs z and a likelihood whose Fisher in z is Σₛ cₛcₛᵀ, the diagonal is Σₛ (Jᵀcₛ)²: one
+backward pass for each cₛ. Drawing c from the model instead gives the same in expectation.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from perex._calling.call import Convention, Options
+from perex._calling.job import Gradients, Job, each_seed_an_example
+from perex._calling.transform import Engine, named_after
+from perex._chunks import add, scan_chunks
+from perex._forms.factored import Factored
+from perex._numerics import PyTree, abs2, safe_sqrt, widen
+from perex._stats.moments import sum_of_squares
+from perex._transforms.gradients import Function
+from perex._transforms.second_order import average
+
+Likelihood = Literal["categorical", "bernoulli", "gaussian"]
+
+MOST_EXACT_OUTPUTS = 2**14
+
+
+def _exact(likelihood: Likelihood, z: Array, seed: Array) -> Array:
+    chosen = (jnp.arange(z.size) == seed).reshape(z.shape).astype(z.dtype)
+    if likelihood == "categorical":
+        p = jax.nn.softmax(z)
+        root = chosen * jnp.sqrt(p)
+        return root - p * root.sum(-1, keepdims=True)
+    return chosen * jnp.sqrt(jax.nn.sigmoid(z) * jax.nn.sigmoid(-z)) if likelihood == "bernoulli" else chosen
+
+
+def _sampled(likelihood: Likelihood, z: Array, key: Array) -> Array:
+    if likelihood == "categorical":
+        return jax.nn.one_hot(_by_inversion(key, z), z.shape[-1], dtype=z.dtype) - jax.nn.softmax(z)
+    if likelihood == "bernoulli":
+        return jax.random.bernoulli(key, jax.nn.sigmoid(z)) - jax.nn.sigmoid(z)
+    return jax.random.normal(key, z.shape, z.dtype)
+
+
+def _by_inversion(key: Array, z: Array) -> Array:
+    """Draws a class with one random number, where `jax.random.categorical` takes one for each class."""
+    cumulative = jnp.cumsum(jax.nn.softmax(z), axis=-1)
+    level = (1 - jax.random.uniform(key, (*z.shape[:-1], 1), z.dtype)) * cumulative[..., -1:]
+    return jnp.sum(cumulative < level, axis=-1)
+
+
+@dataclass(frozen=True)
+class _Fisher(Job):
+    likelihood: Likelihood = "categorical"
+    samples: int | None = None
+
+    is_loss = False
+
+    def seeds(self, output: Any) -> int:
+        return self.samples or output.size
+
+    def objective(self, out: Array, seed: Array, key: Array | None) -> Array:
+        z = widen(jax.lax.stop_gradient(out))
+        if self.likelihood == "categorical" and (not z.ndim or z.shape[-1] < 2):
+            raise ValueError(
+                f"A categorical likelihood needs two or more classes on the last axis, but an example's output "
+                f"has shape {z.shape}. For one logit, use likelihood='bernoulli'."
+            )
+        if key is None and z.size > MOST_EXACT_OUTPUTS:
+            raise ValueError(
+                f"The exact Fisher takes one backward pass for each of an example's {z.size:,} outputs {z.shape}, "
+                f"past the limit of {MOST_EXACT_OUTPUTS:,}. Use fisher_diag(..., samples=1) and call it with sample_key=."
+            )
+        if key is None:
+            return jnp.sum(widen(out) * _exact(self.likelihood, z, seed))
+        return jnp.sum(widen(out) * jnp.where(seed < 0, 0, _sampled(self.likelihood, z, jax.random.fold_in(key, seed))))
+
+    def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
+        def some_seeds(seeds: Array, real: Array | None) -> tuple[list[Array], None]:
+            if len(seeds) == 1:
+                return [sum_of_squares(leaf) for leaf in gradients.pull(seeds[0])], None
+            return list(map(_over_seeds, gradients.pull_many(seeds, real), gradients.by_seed)), None
+
+        sums, _ = scan_chunks(some_seeds, jnp.arange(self.seeds(gradients.output)), gradients.seeds_at_once)
+        return gradients.fill(sums), gradients.valid.sum(dtype=jnp.int32) * (self.samples or 1)
+
+
+def _over_seeds(leaf: Factored, by_seed: Factored) -> Array:
+    """Σ|g|² over examples and seeds. The arrays marked in `by_seed` have the seeds as their second axis."""
+    marks = jax.tree.leaves(by_seed)
+    if not any(marks):
+        return sum_of_squares(leaf)
+    if len(leaf.terms) == 1 and leaf.terms[0].form.positions == 1 and sum(marks) == 1:
+        # Each entry is one product with one seeded factor, whose squares can be summed first.
+        return sum_of_squares(jax.tree.map(lambda x, mark: safe_sqrt(abs2(x).sum(1)) if mark else x, leaf, by_seed))
+    return sum_of_squares(each_seed_an_example(leaf, by_seed))
+
+
+def fisher_diag(
+    apply: Function,
+    likelihood: Likelihood,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    *,
+    samples: int | None = None,
+    **options: Unpack[Options],
+) -> Function:
+    """The diagonal of the Fisher information: the mean over examples of E_y |∇ log p(y | x)|², like params.
+
+    Args:
+        apply: `apply(params, x)` returns logits or means, `[B, ...]`.
+        likelihood: `"categorical"` (classes on the last axis; other axes are independent positions),
+            `"bernoulli"`, or `"gaussian"` with unit variance.
+        samples: None is exact, with a backward pass for each of an example's outputs, up to 16,384.
+            Otherwise this many labels are drawn for each example; pass `sample_key=` to the result.
+
+    Example:
+        >>> fisher = perex.fisher_diag(lambda w, x: x @ w, "gaussian")
+        >>> fisher(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 0.0]])).tolist()
+        [5.0, 2.0]
+    """
+    if likelihood not in ("categorical", "bernoulli", "gaussian"):
+        raise ValueError(f"likelihood must be 'categorical', 'bernoulli' or 'gaussian'; got {likelihood!r}.")
+    if samples is not None and not (isinstance(samples, (int, np.integer)) and samples > 0):
+        raise ValueError(f"samples must be a positive int, or None for the exact diagonal; got {samples!r}.")
+    job = _Fisher(merge=add, finish=average, likelihood=likelihood, samples=samples)
+    engine = Engine(Convention(apply, argnums, has_aux, **options), job)
+
+    def transformed(*args: Any, sample_key: Array | None = None, **kwargs: Any) -> Any:
+        if samples and sample_key is None:
+            raise TypeError("A sampled Fisher needs a key: call it with sample_key=jax.random.key(0).")
+        result, _, aux = engine(args, kwargs, key=sample_key if samples else None)
+        return (result, aux) if has_aux else result
+
+    return named_after(apply, transformed, perex_combine="mean", perex_has_aux=has_aux)

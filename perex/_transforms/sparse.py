@@ -1,0 +1,97 @@
+"""Gradients of a whole batch that keep a table's gradient as rows."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax import Array
+
+from perex._calling.arguments import Arguments
+from perex._calling.call import Convention, check_real
+from perex._calling.transform import compiled, named_after
+from perex._forms.base import Unfactorable
+from perex._forms.sparse_rows import SparseRows, as_sparse_rows
+from perex._forms.sums import Terms, materialise
+from perex._mesh import manual_axes, vary, with_automatic_axes
+from perex._tracing.explicit import trace
+from perex._tracing.fingerprint import fingerprint
+from perex._tracing.program import constants, cut
+from perex._transforms.gradients import Function
+
+
+@dataclass(frozen=True)
+class SparsePlan:
+    code: Hashable
+    jaxpr: Any = field(compare=False)
+    types: Any = field(compare=False)  # of the gradients, and of the value, aux and module state
+
+    @classmethod
+    def of(cls, how: Convention, arguments: Arguments, arrays: list[Any]) -> "SparsePlan":
+        def gradient(xs: list[Array]) -> Any:
+            values = dict(zip(arguments.slots, xs, strict=True))
+
+            def loss(primals: list[Array]) -> Any:
+                swapped = dict(zip(arguments.wanted, primals, strict=True))
+                out, aux, state = arguments.call(how.fun, values | swapped, how.has_aux)
+                check_real(out)
+                return out, (out, aux, state)
+
+            return jax.grad(loss, has_aux=True)([values[slot] for slot in arguments.wanted])
+
+        jaxpr, types = trace(gradient, arrays)
+        return cls((fingerprint(jaxpr), len(arguments.wanted)), jaxpr, types)
+
+    def terms(self, arrays: list[Any]) -> tuple[list[Terms], list[Array]]:
+        return cut(self.jaxpr, arrays, [True] * len(arrays), len(self.types[0]), rows_only=True)
+
+    def run(self, arrays: list[Any]) -> tuple[list[Array | SparseRows], list[Array]]:
+        terms, others = self.terms(arrays)
+        return list(map(rows_or_array, terms, self.types[0])), others
+
+
+def rows_or_array(terms: Terms, like: Any) -> Array | SparseRows:
+    try:
+        return as_sparse_rows(terms, like.shape, like.dtype)
+    except Unfactorable:
+        return vary(materialise(terms, like.shape, like.dtype).astype(like.dtype), manual_axes([like]))
+
+
+def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Function:
+    """`jax.value_and_grad`, with `SparseRows` for each leaf that is read only through lookups."""
+    how = Convention(fun, argnums, has_aux)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs, argnums)
+
+        @with_automatic_axes
+        def run(arrays: list[Any]) -> Any:
+            plan = SparsePlan.of(how, arguments, arrays)
+            gradients, others = compiled(plan, [*constants(plan.jaxpr), *arrays])
+            return gradients, jax.tree.structure(plan.types[1]).unflatten(others)
+
+        gradients, (value, aux, changes) = run([slot.value for slot in arguments.slots])
+        arguments.update(changes)
+        return (value, aux) if has_aux else value, arguments.structure.fill(gradients)
+
+    return named_after(fun, transformed)
+
+
+def sparse_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Function:
+    """`jax.grad`, with `SparseRows` for each leaf that is read only through lookups.
+
+    It takes any loss that `jax.grad` does. Pair it with `perex.optim.lazy`, and see
+    `explain(fun, sparse=True)` for why a table came back as an array.
+
+    Example:
+        >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(jnp.ones((1000, 2)), jnp.array([7, 3, 7]))
+        >>> g.ids.tolist(), g.rows[:, 0].tolist()
+        ([3, 7, 1000], [1.0, 2.0, 0.0])
+    """
+    both = sparse_value_and_grad(fun, argnums, has_aux)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return named_after(fun, transformed)

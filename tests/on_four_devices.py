@@ -1,0 +1,155 @@
+"""Sharded results equal those on one device. `test_devices` runs this file with four CPU devices."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import perex
+from tests.reference import close, compiled, integers, normal
+
+PARAMS = {
+    "table": normal(64, 32) / 4,
+    "layers": normal(2, 32, 32) / 6,
+    "conv": normal(3, 32, 32) / 9,
+    "bias": normal(32),
+}
+IDS = integers(64, 16, 3)
+KINDS = [AxisType.Auto, AxisType.Explicit]
+
+
+def apply(p, ids):
+    h = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w + p["bias"]), None), p["table"][ids], p["layers"])[0]
+    h = jax.lax.conv_general_dilated(h, p["conv"], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    return (h @ p["table"].T).mean(1)[:, :3]
+
+
+def loss(p, ids):
+    return jnp.sin(apply(p, ids)).sum()
+
+
+def private_step(p, ids, **options):
+    tx = perex.optim.private(
+        optax.sgd(1.0), max_norm=1.0, noise_multiplier=0.1, expected_batch_size=16, key=0, **options
+    )
+    return optax.apply_updates(p, tx.update(perex.factored_grad(loss)(p, ids), tx.init(p))[0])
+
+
+JOBS = {
+    "grad": perex.per_example_grad(loss),
+    "norm": perex.per_example_grad_norm(loss),
+    "clip": perex.clipped_grad(loss, max_norm=1.0),
+    "norm in microbatches": perex.per_example_grad_norm(loss, microbatch_size=8),
+    "clip in microbatches": perex.clipped_grad(loss, max_norm=1.0, microbatch_size=8),
+    "private": private_step,
+    "the rest": lambda *a: (
+        perex.grad_moments(loss, microbatch_size=5)(*a, example_mask=np.arange(16) > 2),
+        perex.grad_gram(loss)(*a),
+        perex.grad_covariance(loss)(*a).mv(a[0]),
+        perex.fisher_diag(apply, "categorical")(*a),
+        perex.ntk(apply, trace=True)(*a),
+    ),
+}
+
+
+def agree(got, expected):
+    jax.tree.map(close, got, expected)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return {name: jax.device_get(jax.jit(job)(PARAMS, IDS)) for name, job in JOBS.items()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", JOBS)
+def test_a_sharded_batch(name, kind, expected):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        args = jax.device_put(PARAMS, P()), jax.device_put(IDS, P("data"))
+        program = compiled(JOBS[name], *args)
+        got = program(*args)
+    agree(got, expected[name])
+    if name != "the rest":
+        moves = set(re.findall(r" (all-gather|all-to-all|collective-permute|all-reduce)[-\w]*\(", program.as_text()))
+        assert moves <= {"all-reduce"}
+    if name.startswith("norm"):
+        assert got.sharding.spec == P("data")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sharded_parameters_without_jit_or_a_mesh_context(kind, expected):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+    specs = {"table": P("model"), "layers": P(None, None, "model"), "conv": P(None, "model"), "bias": P()}
+    params = {name: jax.device_put(x, jax.NamedSharding(mesh, specs[name])) for name, x in PARAMS.items()}
+    ids = jax.device_put(IDS, jax.NamedSharding(mesh, P("data")))
+    agree(JOBS["norm"](params, ids), expected["norm"])
+    clipped = JOBS["clip in microbatches"](params, ids)
+    agree(clipped, expected["clip"])
+    assert kind == AxisType.Auto or clipped["table"].sharding.spec[0] == "model"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_that_states_its_shardings(kind):
+    def fun(p, ids, spec=None):
+        if spec and kind == AxisType.Explicit:
+            h = p["table"].at[ids].get(out_sharding=spec)
+            layer = lambda h, w: (jax.nn.softplus(jnp.dot(h, w, out_sharding=spec)), None)
+            return jax.lax.scan(layer, jax.reshard(h, spec), p["layers"])[0].sum()
+        h = jax.lax.with_sharding_constraint(p["table"][ids], spec) if spec else p["table"][ids]
+        return jax.nn.softplus(jax.nn.softplus(h @ p["layers"][0]) @ p["layers"][1]).sum()
+
+    clip = perex.clipped_grad(fun, max_norm=1.0)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        args = jax.device_put(PARAMS, P()), jax.device_put(IDS, P("data"))
+        program = compiled(lambda *a: clip(*a, spec=P("data")), *args)
+        got = program(*args)
+    agree(got, clip(PARAMS, IDS))
+    assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map(check_vma, expected):
+    def local(p, ids):
+        clipped = perex.clipped_grad(loss, max_norm=1.0, microbatch_size=3)(p, ids)
+        sums = jax.lax.psum((clipped, perex.fisher_diag(apply, "categorical")(p, ids)), "data")
+        return JOBS["norm"](p, ids), sums, private_step(p, ids, axis_name="data")
+
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=(P(), P("data")), out_specs=(P("data"), P(), P()), check_vma=check_vma
+    )
+    norms, (clipped, fisher), stepped = jax.jit(mapped)(PARAMS, IDS)
+    agree((norms, clipped, stepped), (expected["norm"], expected["clip"], expected["private"]))
+    agree(jax.tree.map(lambda x: x / 4, fisher), expected["the rest"][3])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_lazy_step_on_sharded_rows(kind):
+    tx, table = perex.optim.lazy(optax.adam(0.1)), normal(4096, 8)
+
+    def step(table, state, ids):
+        updates, state = tx.update(perex.sparse_grad(lambda t, i: jnp.sin(t[i]).sum())(table, ids), state, table)
+        return optax.apply_updates(table, updates), state
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        sharded = jax.device_put(table, P("data"))
+        args = sharded, tx.init(sharded), jax.device_put(IDS * 60, P("data"))
+        program = compiled(step, *args)
+        got = program(*args)
+    agree(got, step(table, tx.init(table), IDS * 60))
+    assert got[0].sharding.spec[0] == "data"
+    assert "f32[4096,8]" not in program.as_text()
+
+
+def test_sparse_grad_inside_shard_map_sums_over_devices_as_grad_does():
+    fun, table = lambda t, i: jnp.sin(perex.embedding_lookup(t, i)).sum(), normal(64, 8)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    step = jax.shard_map(
+        lambda t, i: t + perex.sparse_grad(fun)(t, i), mesh=mesh, in_specs=(P(), P("data")), out_specs=P()
+    )
+    close(jax.jit(step)(table, IDS), table + jax.grad(fun)(table, IDS))

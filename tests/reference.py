@@ -1,0 +1,123 @@
+"""The one brute-force reference: a Python loop of `jax.grad` in float64."""
+
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import perex
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    random = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
+    x = random.normal(size=shape)
+    return (x + 1j * random.normal(size=shape) if np.dtype(dtype).kind == "c" else x).astype(dtype)
+
+
+def integers(high, *shape, seed=0):
+    return np.random.default_rng(seed).integers(high, size=shape, dtype=np.int32)
+
+
+def double(tree):
+    def cast(x):
+        x = np.asarray(x)
+        return (
+            x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+            if jnp.issubdtype(x.dtype, jnp.inexact)
+            else x
+        )
+
+    return jax.tree.map(cast, tree)
+
+
+def loop(fun, params, *batch, derivative=None):
+    """Each example's gradient, stacked."""
+    with jax.enable_x64():
+        params, batch = double((params, batch))
+        one = jax.jit(derivative or jax.grad(lambda *args: fun(*args).sum()))
+        size = len(jax.tree.leaves(batch)[0])
+        grads = [one(params, *jax.tree.map(lambda x, i=i: x[i : i + 1], batch)) for i in range(size)]
+        return jax.tree.map(lambda *xs: np.stack(xs), *grads)
+
+
+def matrix(grads, leading=1):
+    """[B, P], in `ravel_pytree` order."""
+    return np.concatenate([np.reshape(x, (*x.shape[:leading], -1)) for x in jax.tree.leaves(grads)], -1)
+
+
+def flat(tree):
+    return matrix(double(tree), 0)
+
+
+def close(got, expected, tolerance=2e-5):
+    """Compares trees or arrays, relative to the largest expected entry. A vector stands for a raveled tree."""
+    is_raveled = isinstance(expected, np.ndarray) and expected.ndim == 1
+    if jax.tree.structure(got) == jax.tree.structure(expected) and not is_raveled:
+        assert [np.shape(x) for x in jax.tree.leaves(got)] == [np.shape(x) for x in jax.tree.leaves(expected)]
+    got, expected = flat(got), flat(expected)
+    assert got.shape == expected.shape
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0), equal_nan=False)
+
+
+def clipped_sum(g, max_norm):
+    norms = np.linalg.norm(g, axis=1)
+    return np.minimum(1, max_norm / np.maximum(norms, 1e-300)) @ g
+
+
+def forms(fun, *args, **options):
+    return {row.name: row.form for row in perex.explain(fun, **options)(*args)}
+
+
+def check(fun, params, *batch, form=None, tolerance=2e-5, everything=True):
+    """Checks the statistics of `fun`'s factored gradients. `form` is that of all leaves, or a dict for some.
+
+    A leaf with a factored form must also be stored in less than its full size.
+    """
+    expected = loop(fun, params, *batch)
+    g = matrix(expected)
+    max_norm = float(np.median(np.linalg.norm(g, axis=1)))
+    v = jax.tree.map(lambda x: normal(*np.shape(x), seed=9, dtype=np.asarray(x).dtype), params)
+
+    @jax.jit
+    def statistics(params, batch):
+        f, s, key = perex.factored_grad(fun)(params, *batch), perex.stats, jax.random.key(0)
+        first = s.dense(f), s.norm(f), s.sum(s.clip(f, max_norm)), s.dot(f, v)
+        return (
+            f,
+            first,
+            (s.gram(f), s.moments(f), s.project(f, key, 8), s.project(s.dense(f), key, 8)) if everything else None,
+        )
+
+    factored, (dense, norms, clipped, dots), more = statistics(params, batch)
+    close(dense, expected, tolerance)
+    close(norms, np.linalg.norm(g, axis=1), tolerance)
+    close(clipped, clipped_sum(g, max_norm), tolerance)
+    close(dots, g.conj() @ flat(v), 5 * tolerance)
+    if more:
+        close(more[0], g.conj() @ g.T, tolerance)
+        close(more[1].mean, g.mean(0), 2 * tolerance)
+        np.testing.assert_allclose(flat(more[1].variance), g.var(0), atol=tolerance * np.abs(g).max() ** 2)
+        close(more[2], more[3], 5 * tolerance)
+    leaves = jax.tree.leaves_with_path(factored, is_leaf=lambda x: isinstance(x, perex.Factored))
+    leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    for name, wanted in (dict.fromkeys(leaves, form) if isinstance(form, str) else form or {}).items():
+        assert leaves[name].form == wanted, (name, leaves[name])
+        assert "dense" in wanted or leaves[name].nbytes < np.prod(leaves[name].shape) * leaves[name].dtype.itemsize, (
+            leaves[name]
+        )
+    return factored
+
+
+def compiled(fun, *args, **options):
+    return jax.jit(fun, **options).lower(*args).compile()
+
+
+def memory(fun, *args):
+    """The bytes of scratch and results."""
+    analysis = compiled(fun, *args).memory_analysis()
+    return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+
+
+def flops(fun, *args):
+    return jax.jit(fun).lower(*args).cost_analysis()["flops"]
