@@ -160,11 +160,15 @@ class Problem:
     args: tuple[Any, Any, Array, Array]  # params, frozen params, x, y
 
     @classmethod
-    def build(cls, name: str, batch: int) -> "Problem":
+    def build(cls, name: str, batch: int, abstract: bool = False) -> "Problem":
+        """`abstract` gives parameters of the right shapes that take no time or memory to make."""
         work, random = WORKLOADS[name], np.random.default_rng(0)
         shape = (batch, *work.shape)
         x = jnp.asarray(random.integers(work.ids, size=shape) if work.ids else random.normal(size=shape))
-        flat = traverse_util.flatten_dict(jax.jit(work.model.init)(jax.random.key(0), x[:1])["params"], sep="/")
+        init = jax.jit(work.model.init)
+        params = (init.eval_shape if abstract else init)(jax.random.key(0), x[:1])["params"]
+        params = jax.tree.map(lambda p: np.broadcast_to(np.float32(0), p.shape), params) if abstract else params
+        flat = traverse_util.flatten_dict(params, sep="/")
         frozen = {key: flat.pop(key) for key in list(flat) if name == "lora" and "lora" not in key}
         problem = cls(name, work.model, (flat, frozen, x, x))
         out = jax.eval_shape(problem.apply(frozen), flat, x).shape

@@ -161,13 +161,18 @@ def _backpack(job: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], 
     return run
 
 
-def contender(run: Callable[[], Any]) -> Contender:
+def synchronised(run: Callable[[], Any]) -> Callable[[], Any]:
     def finished() -> Any:
         result = run()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
         return result
 
+    return finished
+
+
+def contender(run: Callable[[], Any]) -> Contender:
+    finished = synchronised(run)
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -18,7 +18,7 @@ def working_bytes() -> int:
     On a CPU, scratch past 32 MB is mapped afresh at every call and falls out of the cache. An
     accelerator prefers few, large kernels.
     """
-    return 24 << 20 if jax.default_backend() == "cpu" else 2 << 30
+    return 16 << 20 if jax.default_backend() == "cpu" else 2 << 30
 
 
 def chunk_size(total: int, bytes_each: int, budget: int | None = None) -> int:

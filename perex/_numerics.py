@@ -1,10 +1,12 @@
 """Array helpers that fix the precision of every statistic."""
 
-from functools import partial
+import math
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 PyTree: TypeAlias = Any
@@ -42,6 +44,26 @@ def leading(vector: Array, like: Array) -> Array:
 def keep(mask: Array, x: Array) -> Array:
     """Zeroes the leading entries of `x` where `mask` is False, even if they hold NaN."""
     return jnp.where(leading(mask, x), x, jnp.zeros_like(x))
+
+
+def first_where(mask: Array, x: Array) -> Array:
+    """`x[argmax(mask)]`, by a sum, which needs no gather from a sharded `x`."""
+    return keep(mask & (jnp.cumsum(mask) == 1), x).sum(0).astype(x.dtype)
+
+
+def sum_leading(x: Array) -> Array:
+    """`x.sum(0)`, widened. XLA's CPU reduction over a first axis is several times slower than either form here."""
+    x = widen(x)
+    if 0 < len(x) <= 8 and jax.device_count() == 1:
+        return reduce(jnp.add, (jax.lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))))
+    return einsum("b,bp->p", jnp.ones(len(x), x.dtype), x.reshape(len(x), math.prod(x.shape[1:]))).reshape(x.shape[1:])
+
+
+def mix_bits(x: Array) -> Array:
+    """Hashes uint32 values with the finaliser of Austin Appleby's MurmurHash3."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
 
 
 def is_key(x: Any) -> bool:

@@ -73,16 +73,23 @@ def test_duplicates_are_summed(height, offsets):
     sparse = jax.jit(perex.SparseRows.from_rows, static_argnums=2)(
         jnp.asarray(np.clip(ids, -2, 2**31 - 1)), rows, height
     )
-    real = np.unique(ids[(ids >= 0) & (ids < height)])
+    real = list(dict.fromkeys(ids[(ids >= 0) & (ids < height)]))
     spare = min(12, height) - len(real)
     np.testing.assert_array_equal(sparse.ids, [*real, *[height] * spare])
     close(sparse.rows, np.array([rows[ids == i].sum(0) for i in real] + [np.zeros(3)] * spare))
 
 
+@pytest.mark.parametrize("stride", [1, 2**10, 2**18])
+def test_ids_that_share_their_low_bits(stride):
+    ids = integers(4000, 5000) * stride
+    sparse = jax.jit(perex.SparseRows.from_rows, static_argnums=2)(ids, np.ones((5000, 1), "f4"), 4000 * stride)
+    distinct, counts = np.unique(ids, return_counts=True)
+    order = np.argsort(sparse.ids)[: len(distinct)]
+    np.testing.assert_array_equal([sparse.ids[order], sparse.rows[order, 0]], [distinct, counts])
+
+
 def test_the_accelerator_sum_equals_the_cpu_sum():
-    ids = integers(9, 100)
-    order = np.argsort(ids, kind="stable")
-    args = jnp.zeros((8, 3)), jnp.asarray(normal(100, 3)), order, jnp.asarray(ids[order])
+    args = jnp.zeros((8, 3)), jnp.asarray(normal(100, 3)), jnp.asarray(integers(9, 100))
     close(unique._sum_in_pairs(*args), unique._sum_in_sequence(*args))
 
 
@@ -248,7 +255,7 @@ def test_through_train_state_and_nnx_optimizer():
     close(nnx.state(model), expected)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("name", ["sgd", "adamw", "clipped", "multi"])
 def test_the_compiled_step_has_nothing_the_size_of_the_table(name, dtype):
     tx = perex.optim.lazy(OPTIMIZERS[name])

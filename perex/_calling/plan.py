@@ -15,7 +15,7 @@ from perex._calling.job import Gradients, Job
 from perex._chunks import chunk_size, scan_chunks, working_bytes
 from perex._forms.factored import Factored, split_examples
 from perex._mesh import vary
-from perex._numerics import PyTree, is_key, keep, leading
+from perex._numerics import PyTree, first_where, is_key, keep, leading
 from perex._tracing.compat import opened
 from perex._tracing.fingerprint import fingerprint
 from perex._tracing.program import Program
@@ -88,9 +88,10 @@ class Plan:
         """How many examples, and how many seeds, to run at a time."""
         gradients, output, _ = self.types
         total, seeds = self.size or 1, 1 if self.has_output_axes else self.job.seeds(output)
-        # Each microbatch reads the weights and adds to a sum of their size, so it should be larger than they are.
-        weights = sum(g.size * g.dtype.itemsize for g in gradients)
-        budget = max(working_bytes(), 2 * weights) if self.job.small else max(32 * working_bytes(), 2 * weights)
+        # Each microbatch reads the weights and adds to a sum of their size, so it should be a few times
+        # larger than they are, though no larger than the activations that a plain gradient keeps.
+        weights = sum(g.size * g.dtype.itemsize for g in gradients) + program.graph.reread_bytes(program.varying)
+        budget = max(working_bytes() * (1 if self.job.small else 64), min(4 * weights, total * program.plain_bytes))
         each_seed = program.graph.peak_bytes(program.seeded)
         at_once = max(1, min(seeds, budget // max(each_seed, 1)))
         if self.axis_name is not None:
@@ -111,6 +112,7 @@ class Plan:
             own, mask = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), own), jnp.zeros(1, bool)
         marks = jax.tree.map(lambda v: v in program.seeded, program.terms)
         by_seed = [Factored(False, t, g.shape, g.dtype) for t, g in zip(marks, gradient_types, strict=True)]  # type: ignore[arg-type]
+        prepared = program.prepare(arrays)
         rebuild: Any = None
 
         def microbatch(chunk: tuple[dict[int, Array], Array | None], real: Array | None) -> Any:
@@ -121,7 +123,7 @@ class Plan:
                 own = {i: _with_stand_in(x, mask) for i, x in own.items()}
             mask = real if mask is None else mask if real is None else mask & real
             valid = jnp.ones(count, bool) if mask is None else mask
-            pull, outputs = self._forward(program, [own.get(i, x) for i, x in enumerate(arrays)], count)
+            pull, outputs = self._forward(program, prepared, [own[i] for i in sorted(own)], count)
 
             def leaves(seed: Any) -> list[Factored]:
                 terms = pull(vary(jnp.int32(seed), self.manual_axes))
@@ -144,9 +146,9 @@ class Plan:
         stacked, (values, *aux) = jax.tree.map(lambda x: x[: self.size], stacked)
         return Outcome(job.finish(merged if job.merge else rebuild(stacked, shared)), values, aux, state)
 
-    def _forward(self, program: Program, arrays: list[Array], count: int) -> Any:
+    def _forward(self, program: Program, prepared: Any, batch: list[Array], count: int) -> Any:
         try:
-            return program(arrays, count, len(self.state))
+            return program(prepared, batch, count, len(self.state))
         except ValueError as error:
             if not self.state or "out_axes" not in str(error):
                 raise
@@ -159,5 +161,4 @@ class Plan:
 
 def _with_stand_in(x: Array, mask: Array) -> Array:
     """Gives masked examples a real one's data, so that their NaNs reach no higher derivative."""
-    first = mask & (jnp.cumsum(mask) == 1)
-    return x if is_key(x) else jnp.where(leading(mask, x), x, keep(first, x).sum(0).astype(x.dtype))
+    return x if is_key(x) else jnp.where(leading(mask, x), x, first_where(mask, x))

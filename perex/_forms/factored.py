@@ -84,6 +84,11 @@ class Factored(Summary):
         return _SEAL.open(self.sealed, bool)
 
     @property
+    def count(self) -> Array:
+        """The number of examples that are not masked."""
+        return self.valid.sum(dtype=jnp.int32)
+
+    @property
     def form(self) -> str:
         """What the gradient was recognised as, such as `"outer"` or `"outer + rows"`."""
         return notes(self.terms)["origin"] or "zero"
@@ -112,7 +117,9 @@ class Factored(Summary):
 
     def chunk_size(self) -> int:
         """How many examples to multiply out at a time."""
-        return chunk_size(self.shape[0], self.example_bytes, working_bytes() // 8)
+        # Eight of a large leaf stay in the cache, and are summed in one pass.
+        budget = max(working_bytes() // 32, min(8 * self.example_bytes, max(working_bytes() // 2, self.nbytes)))
+        return chunk_size(self.shape[0], self.example_bytes, budget)
 
     def times(self, weights: Array) -> Self:
         """Scales each example."""
@@ -131,6 +138,11 @@ class Factored(Summary):
     def sum(self) -> Array:
         terms = self.terms if self.shape[0] else ()
         return materialise([term.fold() for term in terms], self.leaf_shape, self.dtype)
+
+    def mean(self) -> Array:
+        """Dividing the factors saves a pass over the result."""
+        share = 1 / jnp.maximum(self.count, 1).astype(jnp.finfo(wide_dtype(self.dtype)).dtype)
+        return self.times(jnp.broadcast_to(share, self.shape[:1])).sum()
 
     def dot(self, v: Array) -> Array:
         return self.each(lambda terms: sum((term.dot(v) for term in terms), jnp.zeros((), wide_dtype(self.dtype))))

@@ -13,7 +13,7 @@ from perex._forms.outer import Outer
 from perex._forms.unique import sum_duplicates
 from perex._numerics import abs2, einsum, widen
 
-# Up to here, comparing every id with every other is quicker than sorting them.
+# Up to here, comparing every id with every other is quicker than hashing them.
 _FEW_IDS = 256
 
 
@@ -35,9 +35,12 @@ class Rows(Form):
         return self.right.shape[-1] + 1
 
     def dense(self) -> Array:
-        rows = widen(self.right)
-        table = jnp.zeros((self.height, rows.shape[-1]), rows.dtype)
-        return jax.vmap(lambda ids, rows: table.at[ids].add(rows, mode="drop"))(self.ids, rows)
+        return self.added_to(jnp.zeros((len(self.ids), self.height, self.right.shape[-1]), jnp.float32))
+
+    def added_to(self, total: Array) -> Array:
+        dtype = jnp.promote_types(total.dtype, self.right.dtype)
+        add = jax.vmap(lambda table, ids, rows: table.at[ids].add(rows, mode="drop"))
+        return add(total.astype(dtype), self.ids, self.right.astype(dtype))
 
     def read(self, v: Array) -> Array:
         """The rows of `v`, [K, M, X], at this form's ids: [K, T, X]."""

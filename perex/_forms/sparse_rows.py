@@ -28,7 +28,7 @@ _SEAL = Seal("SparseRows ids: use perex.optim.lazy or .dense()")
 class SparseRows(Summary):
     """An array of `shape` that is zero outside the rows `ids`, which hold `rows`.
 
-    The ids are distinct and rising. Their number is fixed when tracing, so the spare places at the
+    The ids are distinct, in order of first use. Their number is fixed when tracing, so the spare places at the
     end have the id `shape[0]` and a row of zeros. `array + sparse_rows` is a scatter-add.
     """
 
@@ -65,11 +65,11 @@ class SparseRows(Summary):
 
     def read(self, table: Array) -> Array:
         """The rows of `table` at these ids; zeros in the spare places."""
-        return jnp.asarray(table).at[self.ids].get(mode="fill", fill_value=0, indices_are_sorted=True)
+        return jnp.asarray(table).at[self.ids].get(mode="fill", fill_value=0)
 
     def write(self, table: Array, rows: Array) -> Array:
         """`table` with `rows` at these ids."""
-        return jnp.asarray(table).at[self.ids].set(rows.astype(table.dtype), mode="drop", indices_are_sorted=True)
+        return jnp.asarray(table).at[self.ids].set(rows.astype(table.dtype), mode="drop")
 
     @with_automatic_axes
     def __add__(self, other: Any) -> Any:
@@ -81,7 +81,7 @@ class SparseRows(Summary):
         table = jnp.asarray(other)
         if jnp.promote_types(table.dtype, self.dtype) != table.dtype:
             return self.write(table, self.read(table) + self.rows)
-        return table.at[self.ids].add(self.rows.astype(table.dtype), mode="drop", indices_are_sorted=True)
+        return table.at[self.ids].add(self.rows.astype(table.dtype), mode="drop")
 
     __radd__ = __add__
 

@@ -14,6 +14,7 @@ from jax import Array
 from perex._forms.base import Unfactorable
 from perex._forms.dense import Dense
 from perex._forms.layout import Layout, Shape
+from perex._forms.rows import Rows
 from perex._forms.shared import Shared
 from perex._forms.term import Term
 from perex._numerics import wide_dtype
@@ -25,7 +26,8 @@ def materialise(terms: Sequence[Term], shape: Shape, dtype: Any) -> Array:
     """The sum as an array, in float32 or wider."""
     if not terms:
         return jnp.zeros(shape, wide_dtype(dtype))
-    total = reduce(jnp.add, (term.dense() for term in terms))
+    first, *rest = sorted(terms, key=lambda term: isinstance(term.form, Rows))
+    total = reduce(lambda total, term: term.added_to(total), rest, first.dense())
     return total.astype(jnp.promote_types(total.dtype, wide_dtype(dtype)))
 
 

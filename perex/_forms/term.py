@@ -45,6 +45,12 @@ class Term:
     def dense(self) -> Array:
         return self.layout.place(self.block())
 
+    def added_to(self, total: Array) -> Array:
+        """Rows are scattered into `total`, which saves two passes over a table."""
+        if isinstance(self.form, Rows) and self.shared is None and self.layout.is_whole:
+            return self.layout.to_block(self.form.added_to(self.layout.to_core(total)))
+        return total + self.dense()
+
     def dot(self, v: Array) -> Array:
         """⟨self, v⟩."""
         v = widen(self.layout.crop(v))

@@ -6,7 +6,7 @@ from jax import Array
 
 from perex._forms.factored import is_factored
 from perex._numerics import PyTree
-from perex._stats.trees import count, flatten, like_params, statistic, total
+from perex._stats.trees import flatten, like_params, statistic, total
 
 
 @statistic
@@ -33,7 +33,7 @@ def sum(g: PyTree, weights: Array | None = None) -> PyTree:
 def mean(g: PyTree) -> PyTree:
     """The mean over the examples that are not masked, like params; zero if there are none."""
     leaves, structure = flatten(g)
-    return structure.unflatten(leaf.sum() / jnp.maximum(count(leaf), 1) for leaf in leaves)
+    return structure.unflatten(leaf.mean() for leaf in leaves)
 
 
 @statistic

@@ -16,9 +16,9 @@ from perex._forms.base import static
 from perex._forms.factored import Factored, scan_examples
 from perex._numerics import PyTree, einsum, keep
 from perex._stats import basic
-from perex._stats.gram import leaf_gram, shifted
+from perex._stats.gram import gram_of_leaves, shifted
 from perex._stats.moments import moments, sum_of_squares
-from perex._stats.trees import count, flatten, like_params, statistic, total
+from perex._stats.trees import flatten, like_params, statistic, total
 
 MOST_DENSE_ENTRIES = 2**28
 
@@ -59,7 +59,7 @@ class CrossCovariance(Summary):
     @property
     def count(self) -> Array:
         """The number of examples that are not masked."""
-        return count(flatten(self.left)[0][0])
+        return flatten(self.left)[0][0].count
 
     def _weights(self, x: Array) -> Array:
         """Centres one number for each example, if the matrix is centred."""
@@ -133,7 +133,7 @@ class Covariance(CrossCovariance):
         leaves = flatten(self.left)[0]
         leaves = [shifted(leaf) for leaf in leaves] if self.centered else leaves
         n = jnp.maximum(self.count, 1)
-        gram = total(map(leaf_gram, leaves)) / n
+        gram = gram_of_leaves(leaves, leaves) / n
         largest = jnp.abs(gram).sum(1).max()
         values, vectors = jnp.linalg.eigh(self._weights(self._weights(gram).T).T)
         values, vectors = values[::-1], vectors[:, ::-1]

@@ -1,5 +1,6 @@
 """Inner products between all pairs of examples."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -10,7 +11,7 @@ from perex._chunks import chunk_size, scan_chunks, working_bytes
 from perex._forms.factored import Factored, map_examples, scan_examples
 from perex._forms.sums import Terms
 from perex._forms.term import Term
-from perex._numerics import PyTree, einsum, wide_dtype
+from perex._numerics import PyTree, einsum, first_where, wide_dtype
 from perex._stats.inner import inner, pairable
 from perex._stats.trees import flatten, statistic, total
 
@@ -18,23 +19,35 @@ from perex._stats.trees import flatten, statistic, total
 _MEMORY_COST = 40
 
 
-def _from_factors(a: Factored, b: Factored) -> Array:
-    def pair(mine: Terms, theirs: Terms) -> Array:
-        return total(inner(x, y) for x in mine for y in theirs)
+def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factored, Factored]]) -> Array:
+    """A few rows of the result at a time, for all these leaves, so that their sum stays in the cache."""
+    mine, theirs = zip(*factored, *small, strict=True)
+    flat = [_matrix(side) for side in zip(*small, strict=True)]
 
-    def rows(part: Factored) -> tuple[None, Array]:
-        return None, part.each(lambda mine: b.each(lambda theirs: pair(mine, theirs)))
+    def pair(xs: Terms, ys: Terms) -> Array:
+        return total(inner(x, y) for x in xs for y in ys)
 
-    positions = max(x.form.positions * y.form.positions * x.layout.size("k") for x in a.terms for y in b.terms)
-    each = 3 * positions * b.shape[0] * wide_dtype(a.dtype).itemsize
-    return scan_examples(rows, a, chunk_size(a.shape[0], each))[1]
+    def all_pairs(a: Factored, b: Factored) -> Array:
+        return a.each(lambda xs: b.each(lambda ys: pair(xs, ys)))
+
+    def rows(chunk: tuple[list[Factored], list[Array]]) -> tuple[None, Array]:
+        parts, matrices = chunk
+        products = [einsum("ip,jp->ij", x.conj(), flat[1]) for x in matrices]
+        return None, total([*map(all_pairs, parts, theirs), *products])
+
+    positions = sum(_position_pairs(x, y) for a, b in factored for x in a.terms for y in b.terms)
+    each = (2 * positions + 1) * theirs[0].shape[0] * wide_dtype(mine[0].dtype).itemsize
+    # Every chunk reads all of the other side, so it should not be much smaller than that.
+    budget = max(working_bytes(), sum(b.nbytes for b in theirs))
+    return scan_examples(rows, (list(mine[: len(factored)]), flat[:1]), chunk_size(mine[0].shape[0], each, budget))[1]
+
+
+def _position_pairs(x: Term, y: Term) -> int:
+    return x.layout.size("k") * x.form.positions * y.form.positions if x.layout.meets(y.layout) else 0
 
 
 def _pair_cost(x: Term, y: Term) -> int:
-    if not x.layout.meets(y.layout):
-        return 0
-    width = min(x.form.width(), y.form.width())
-    return x.layout.size("k") * x.form.positions * y.form.positions * (width + _MEMORY_COST)
+    return _position_pairs(x, y) * (min(x.form.width(), y.form.width()) + 3 * _MEMORY_COST)
 
 
 def _multiplying_cost(leaf: Factored) -> int:
@@ -46,11 +59,16 @@ def _entries(term: Term) -> int:
     return term.layout.size("k") * term.layout.size("m") * term.layout.size("n")
 
 
+def _matrix(leaves: Sequence[Factored]) -> Array:
+    return jnp.concatenate([leaf.wide().reshape(leaf.shape[0], -1) for leaf in leaves], 1)
+
+
 def _product(a: Factored, b: Factored | None) -> Array:
-    x = a.wide().reshape(a.shape[0], -1)
-    return einsum("ip,jp->ij", x.conj(), x if b is None else b.wide().reshape(b.shape[0], -1))
+    x = _matrix([a])
+    return einsum("ip,jp->ij", x.conj(), x if b is None else _matrix([b]))
 
 
+@jax.jit
 def _multiplied_out(a: Factored, b: Factored | None) -> Array:
     """Multiplies out a few columns of the parameter at a time, for all examples."""
     sides = [a] if b is None else [a, b]
@@ -75,17 +93,28 @@ def _multiplied_out(a: Factored, b: Factored | None) -> Array:
     return scan_chunks(block, jnp.arange(0, columns, width), 1)[0]
 
 
-@jax.jit
-def leaf_gram(a: Factored, b: Factored | None = None) -> Array:
-    other = a if b is None else b
-    pairs = a.shape[0] * other.shape[0]
-    if not (a.terms and other.terms and pairs):
-        return jnp.zeros((a.shape[0], other.shape[0]), wide_dtype(a.dtype))
-    if all(pairable(x, y) for x in a.terms for y in other.terms):
-        dense = pairs * a.example_bytes // 4 + _multiplying_cost(a) + (0 if b is None else _multiplying_cost(b))
-        if pairs * sum(_pair_cost(x, y) for x in a.terms for y in other.terms) < dense:
-            return _from_factors(a, other)
-    return _multiplied_out(a, b)
+def _factors_win(a: Factored, b: Factored) -> bool:
+    if not all(pairable(x, y) for x in a.terms for y in b.terms):
+        return False
+    pairs = a.shape[0] * b.shape[0]
+    dense = pairs * a.example_bytes // 4 + _multiplying_cost(a) + (0 if b is a else _multiplying_cost(b))
+    return pairs * sum(_pair_cost(x, y) for x in a.terms for y in b.terms) < dense
+
+
+def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
+    shape = leaves[0].shape[0], others[0].shape[0]
+    parts = [jnp.zeros(shape, jnp.result_type(*(wide_dtype(leaf.dtype) for leaf in leaves)))]
+    factored, small = [], []
+    for a, b in zip(leaves, others, strict=True):
+        if not (a.terms and b.terms and all(shape)):
+            continue
+        if _factors_win(a, b):
+            factored.append((a, b))
+        elif a.example_bytes <= 16 * max(shape):  # a product of its own would cost less than its result
+            small.append((a, b))
+        else:
+            parts.append(_multiplied_out(a, None if b is a else b))
+    return total([*parts, _by_rows(factored, small)] if factored or small else parts)
 
 
 @statistic
@@ -93,11 +122,11 @@ def gram(g: PyTree, other: PyTree | None = None) -> Array:
     """`[B, B']`: ⟨gᵢ, otherⱼ⟩, for two batches of the same parameters. `other` defaults to `g`."""
     leaves, structure = flatten(g)
     if other is None:
-        return total(map(leaf_gram, leaves))
+        return gram_of_leaves(leaves, leaves)
     others, other_structure = flatten(other)
     if structure != other_structure or [x.leaf_shape for x in leaves] != [x.leaf_shape for x in others]:
         raise ValueError("The two trees must be gradients of the same parameters, with equal structure and shapes.")
-    return total(map(leaf_gram, leaves, others))
+    return gram_of_leaves(leaves, others)
 
 
 def shifted(leaf: Factored) -> Factored:
@@ -105,7 +134,7 @@ def shifted(leaf: Factored) -> Factored:
 
     Centring removes any common shift, and after this one it no longer subtracts nearly equal numbers.
     """
-    references = map_examples(lambda x: x[jnp.argmax(leaf.valid)], leaf.terms)
+    references = map_examples(lambda x: first_where(leaf.valid, x), leaf.terms)
 
     def subtract(terms: Terms) -> Terms:
         return tuple(replace(t, form=t.form.minus(r.form)) for t, r in zip(terms, references, strict=True))

@@ -1,18 +1,20 @@
 """Entry-by-entry moments."""
 
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from perex._display import summary_html, summary_text
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.rows import Rows
 from perex._forms.sums import Terms
-from perex._numerics import PyTree, abs2, keep, wide_dtype
-from perex._stats.trees import count, flatten, statistic, total
+from perex._numerics import PyTree, abs2, keep, sum_leading, wide_dtype
+from perex._stats.redo import redo_if
+from perex._stats.trees import flatten, statistic, total
 
 # Past this ratio of squared mean to variance, E|g|² − |E g|² has too few digits left.
 _MOST_CANCELLATION = 200
@@ -55,7 +57,7 @@ class Moments(NamedTuple):
 
         def variance(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
             p, q = shares(a)
-            return p * a + q * b + p * q * abs2(mean_b - mean_a)
+            return p * a + q * b + p * q * _distance(mean_b, mean_a)
 
         mean = jax.tree.map(lambda a, b: a + shares(a)[1] * (b - a), self.mean, other.mean)
         return Moments(n, mean, jax.tree.map(variance, self.variance, other.variance, self.mean, other.mean))
@@ -81,6 +83,12 @@ class Moments(NamedTuple):
         return summary_html("Moments", self._summary())
 
 
+def _distance(x: Array, mean: Array) -> Array:
+    """|x − mean|², or zero within the rounding error of a mean, so that identical gradients have no variance."""
+    squared = abs2(x - mean)
+    return jnp.where(squared < (16 * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(mean), 0, squared)
+
+
 def squares_are_factored(terms: Terms) -> bool:
     apart = not any(a.layout.meets(b.layout) for a, b in itertools.combinations(terms, 2))
     return apart and all(term.form.positions == 1 or isinstance(term.form, Rows) for term in terms)
@@ -96,17 +104,17 @@ def sum_of_squares(leaf: Factored) -> Array:
     """Σᵢ |gᵢ|²."""
     if squares_are_factored(leaf.terms):
         return _squared(leaf).sum()
-    return scan_examples(lambda part: (abs2(part.wide()).sum(0), None), leaf, leaf.chunk_size())[0]
+    return scan_examples(lambda part: (sum_leading(abs2(part.wide())), None), leaf, leaf.chunk_size())[0]
 
 
 def _of_arrays(part: Factored) -> Moments:
     """Two passes, from the first example: identical gradients then have no variance at all."""
-    x, valid, n = part.wide(), part.valid, count(part)
+    x, valid, n = part.wide(), part.valid, part.count
     if len(x) == 1:
         return Moments(n, x[0], jnp.zeros_like(abs2(x[0])))
     first, size = x[jnp.argmax(valid)], jnp.maximum(n, 1)
-    mean = first + keep(valid, x - first).sum(0) / size
-    return Moments(n, mean, keep(valid, abs2(x - mean)).sum(0) / size)
+    mean = first + sum_leading(keep(valid, x - first)) / size
+    return Moments(n, mean, sum_leading(keep(valid, abs2(x - mean))) / size)
 
 
 def _multiplied_out(leaf: Factored) -> Moments:
@@ -115,31 +123,42 @@ def _multiplied_out(leaf: Factored) -> Moments:
 
 def _of_rows(leaf: Factored) -> Moments:
     """Each example either has a row, or is as far from the mean there as zero is."""
-    (term,), n = leaf.terms, count(leaf)
+    (term,), n = leaf.terms, leaf.count
     size = jnp.maximum(n, 1)
     rows: Rows = jax.vmap(Rows.unique)(term.form)
     rows = Rows(rows.right, jnp.where(leaf.valid[:, None, None], rows.ids, rows.height), rows.height).fold()
-    mean = rows.dense() / size
-    hits = Rows(jnp.ones_like(abs2(rows.right[..., :1])), rows.ids, rows.height).dense()
-    present = Rows(abs2(rows.right - rows.read(mean)), rows.ids, rows.height).dense()
-    variance = (present + (n - hits) * abs2(mean)) / size
+    mean = rows.times(1 / size.astype(abs2(rows.right).dtype)).dense()
+    hits = jnp.maximum(rows.read(replace(rows, right=jnp.ones_like(abs2(rows.right[..., :1]))).dense()), 1)
+    centre = rows.read(mean)
+    variance = replace(rows, right=(_distance(rows.right, centre) + (n - hits) / hits * abs2(centre)) / size).dense()
     return Moments(n, *(term.layout.place(term.layout.to_block(x)) for x in (mean, variance)))
 
 
 @jax.jit
 def leaf_moments(leaf: Factored) -> Moments:
-    terms, n = leaf.terms, count(leaf)
+    terms, n = leaf.terms, leaf.count
     if not terms or not leaf.shape[0]:
         return Moments(n, leaf.sum(), abs2(leaf.sum()))
     if len(terms) == 1 and isinstance(terms[0].form, Rows) and terms[0].shared is None:
         return _of_rows(leaf)
     if not squares_are_factored(terms) or all(term.form.name == "dense" for term in terms):
         return _multiplied_out(leaf)
-    size = jnp.maximum(n, 1)
-    mean = leaf.sum() / size
-    variance = sum_of_squares(leaf) / size - abs2(mean)
+    return _of_products(leaf)
+
+
+def _of_products(leaf: Factored) -> Moments:
+    """E|g|² − |E g|² takes two matmuls. Where it cancels, a second pass sums |g − mean|² instead."""
+    mean = leaf.mean()
+    variance = jnp.maximum(_squared(leaf).mean() - abs2(mean), 0)
     lost = jnp.any(abs2(mean) > _MOST_CANCELLATION * variance + float(jnp.finfo(variance.dtype).tiny) ** 0.75)
-    return Moments(n, mean, lax.cond(lost, lambda: _multiplied_out(leaf).variance, lambda: jnp.maximum(variance, 0)))
+    return Moments(leaf.count, mean, redo_if(lost, variance, _second_pass, leaf, mean))
+
+
+def _second_pass(leaf: Factored, mean: Array) -> Array:
+    def deviations(part: Factored) -> tuple[Array, None]:
+        return sum_leading(keep(part.valid, _distance(part.wide(), mean))) / jnp.maximum(leaf.count, 1), None
+
+    return scan_examples(deviations, leaf, jax.device_count())[0]
 
 
 @statistic

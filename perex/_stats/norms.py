@@ -16,13 +16,14 @@ from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
 from perex._stats.inner import all_pairable, inner
+from perex._stats.redo import redo_if
 from perex._stats.trees import flatten, statistic, total
 
-# A sum of squares that is this much smaller than its parts has too few digits left.
-_MOST_CANCELLATION = 1000
+# The relative rounding error in a squared norm past which it is computed again, by multiplying out.
+_MOST_ERROR = 2e-4
 
 
-class SquaredNorm(NamedTuple):
+class SquaredNorms(NamedTuple):
     value: Array
     bound: Array  # holds for the gradient as it is later summed, rounding included
 
@@ -51,41 +52,69 @@ def _from_factors(terms: Terms) -> tuple[Array, Array]:
     return total([*values, *crossed]), total(masses)
 
 
-def _multiplied_out(leaf: Factored, size: int) -> Array:
-    return scan_examples(lambda part: (None, abs2(part.wide()).reshape(part.shape[0], -1).sum(1)), leaf, size)[1]
+def _multiplied_out(leaves: list[Factored], size: int) -> Array:
+    def chunk(parts: list[Factored]) -> tuple[None, Array]:
+        return None, jnp.stack([abs2(x.wide()).reshape(x.shape[0], -1).sum(1) for x in parts], 1)
+
+    return scan_examples(chunk, leaves, size)[1].T
 
 
 @jax.jit
-def squared_norm(leaf: Factored) -> SquaredNorm:
-    terms, dtype = leaf.terms, jnp.finfo(wide_dtype(leaf.dtype)).dtype
-    if not terms or not leaf.shape[0]:
-        return SquaredNorm(*[jnp.zeros(leaf.shape[0], dtype)] * 2)
-    noise = 4 * float(jnp.finfo(dtype).eps)
-    overlapping = any(a.layout.meets(b.layout) for a, b in itertools.combinations(terms, 2))
-    if not uses_factors(terms):
-        value, mass = _multiplied_out(leaf, leaf.chunk_size()), leaf.each(lambda terms: total(map(_mass, terms)))
-        error = jnp.zeros_like(value)
-    else:
-        value, mass = leaf.each(_from_factors)
-        error = noise * jnp.maximum(mass - value, 0)
-        if overlapping or any(term.form.cancels for term in terms):
-            lost = mass > _MOST_CANCELLATION * value + float(jnp.finfo(dtype).tiny) ** 0.5
-            value, error = lax.cond(
-                lost.any(),
-                lambda: (jnp.where(lost, _multiplied_out(leaf, jax.device_count()), value), jnp.where(lost, 0, error)),
-                lambda: (value, error),
-            )
-    value = jnp.maximum(value, 0)
+def _value_and_mass(leaf: Factored) -> tuple[Array, Array]:
+    if not leaf.terms or not leaf.shape[0]:
+        return (jnp.zeros(leaf.shape[0], jnp.finfo(wide_dtype(leaf.dtype)).dtype),) * 2
+    first = leaf.terms[0]
+    if len(leaf.terms) == 1 and first.shared is None and first.form.name == "outer" and first.layout.size("k") > 1:
+        # A scan stacks its layers outermost. Keeping that order saves a transposed copy of every factor.
+        by_layer = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1)[:, :, None], first.form)
+        values, masses = jax.vmap(jax.vmap(lambda form: form.squared_norm()))(by_layer)
+        return values.sum(0), masses.sum(0)
+    if uses_factors(leaf.terms):
+        return leaf.each(_from_factors)
+    return _multiplied_out([leaf], leaf.chunk_size())[0], leaf.each(lambda terms: total(map(_mass, terms)))
+
+
+def _may_cancel(leaf: Factored) -> bool:
+    overlapping = any(a.layout.meets(b.layout) for a, b in itertools.combinations(leaf.terms, 2))
+    return leaf.shape[0] > 0 and uses_factors(leaf.terms) and (overlapping or any(t.form.cancels for t in leaf.terms))
+
+
+def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
+    """For each group of leaves, `[groups, B]`.
+
+    All leaves go through each step together, as one array: XLA would otherwise copy the arithmetic on
+    every leaf's norm into every kernel that uses their sum.
+    """
+    leaves = [leaf for group in groups for leaf in group]
+    member = np.repeat(np.eye(len(groups), dtype=bool), list(map(len, groups)), 1)[..., None]
+    risky = np.flatnonzero(list(map(_may_cancel, leaves)))
+    value, mass = (jnp.stack(x) for x in zip(*map(_value_and_mass, leaves), strict=True))
+    info = jnp.finfo(value.dtype)
+    noise = 4 * float(info.eps)
+
+    def by_group(x: Array) -> Array:
+        return jnp.where(member, x, 0).sum(1)
+
+    error = jnp.where(np.isin(range(len(leaves)), risky)[:, None], noise * jnp.maximum(mass - value, 0), 0)
+    if len(risky):
+        lost = (by_group(error) > _MOST_ERROR * by_group(value) + float(info.tiny) ** 0.5).any(0)
+
+        def recompute(leaves: list[Factored]) -> Array:
+            return _multiplied_out(leaves, jax.device_count())
+
+        exact = redo_if(lost.any(), value[risky], recompute, [leaves[i] for i in risky])
+        value, error = jnp.where(lost, value.at[risky].set(exact), value), jnp.where(lost, 0, error)
+    value, mass, error = map(by_group, (jnp.maximum(value, 0), mass, error))
     # Adding up positions that cancel leaves a rounding error in proportion to their own size.
     slack = noise * jnp.maximum(jnp.sqrt(mass) - jnp.sqrt(value), 0)
     excess = error + slack * (2 * jnp.sqrt(value + error) + slack)
-    return SquaredNorm(value, value + lax.stop_gradient(excess))
+    return SquaredNorms(value, value + lax.stop_gradient(excess))
 
 
 @statistic
 def norm(g: PyTree) -> Array:
     """`[B]`: the L2 norm of each example's gradient, over all leaves of `g`."""
-    return safe_sqrt(total(squared_norm(leaf).value for leaf in flatten(g)[0]))
+    return safe_sqrt(squared_norms([flatten(g)[0]]).value[0])
 
 
 def check_max_norm(max_norm: PyTree) -> None:
@@ -116,12 +145,14 @@ def _groups(g: PyTree, max_norm: PyTree) -> list[tuple[Array, list[int]]]:
 def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
     leaves, structure = flatten(g)
     groups = _groups(g, max_norm)
-    bounds = [total(squared_norm(leaves[i]).bound for i in indices) for _, indices in groups]
-    finite = jnp.isfinite(total(bounds))
-    for (limit, indices), bound in zip(groups, bounds, strict=True):
-        size = safe_sqrt(jnp.where(finite, bound, 0))
-        over = size > limit
-        scale = jnp.where(over, jnp.where(over, limit, 1) / jnp.where(over, size, 1), 1)
+    bounds = squared_norms([[leaves[i] for i in indices] for _, indices in groups]).bound
+    finite = jnp.isfinite(bounds).all(0)
+    limits = jnp.stack([jnp.asarray(limit, bounds.dtype) for limit, _ in groups])[:, None]
+    sizes = safe_sqrt(jnp.where(finite, bounds, 0))
+    over = sizes > limits
+    scales = jnp.where(over, limits, 1) / jnp.where(over, sizes, 1)
+    finite, scales = lax.optimization_barrier((finite, scales))
+    for scale, (_, indices) in zip(scales, groups, strict=True):
         for i in indices:
             leaves[i] = leaves[i].zeroed(finite).times(scale)
     originals = structure.flatten_up_to(g)

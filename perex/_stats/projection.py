@@ -18,7 +18,7 @@ from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.layout import Layout
 from perex._forms.term import Term
-from perex._numerics import PyTree, einsum, wide_dtype, widen
+from perex._numerics import PyTree, einsum, mix_bits, wide_dtype, widen
 from perex._stats.trees import flatten, statistic, total
 
 _WORD = 32  # directions for each random word
@@ -26,15 +26,11 @@ _WORD = 32  # directions for each random word
 Signs = Callable[[int, Array], Array]  # an axis and places along it, [...], to [..., directions]
 
 
-def _signs(key: Array, words: Array, axis: int, places: Array) -> Array:
-    """Drawn by place, so a table's rows cost nothing until they are touched."""
-
-    def draw(place: Array) -> Array:
-        row = jax.random.fold_in(jax.random.fold_in(key, axis), place)
-        return jax.vmap(lambda word: jax.random.bits(jax.random.fold_in(row, word), dtype=jnp.uint32))(words)
-
-    drawn = jax.lax.optimization_barrier(jax.vmap(draw)(places.ravel()))
-    bits = (drawn[..., None] >> jnp.arange(_WORD, dtype=jnp.uint32)) & 1
+def _signs(salts: Array, words: Array, axis: int, places: Array) -> Array:
+    """Hashed from the place, so a table's rows cost nothing until they are touched."""
+    by_place = mix_bits(places.astype(jnp.uint32) ^ salts[axis, 0])
+    by_word = mix_bits(words.astype(jnp.uint32) ^ salts[axis, 1])
+    bits = mix_bits(by_place[..., None] + by_word)[..., None] >> jnp.arange(_WORD, dtype=jnp.uint32) & 1
     return (1 - 2 * bits.astype(jnp.float32)).reshape(*places.shape, _WORD * len(words))
 
 
@@ -83,7 +79,7 @@ def _is_separable(term: Term) -> bool:
 
 
 @partial(jax.jit, static_argnums=2)
-def _of_leaf(leaf: Factored, key: Array, words: int) -> Array:
+def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
     shape = leaf.leaf_shape
     if not leaf.terms or not leaf.shape[0]:
         return jnp.zeros((leaf.shape[0], words * _WORD), wide_dtype(leaf.dtype))
@@ -108,7 +104,7 @@ def _of_leaf(leaf: Factored, key: Array, words: int) -> Array:
     examples = max(1, working_bytes() // (12 * _WORD * at_once * each)) * jax.device_count()
 
     def directions(numbers: Array) -> Array:
-        signs = partial(_signs, key, numbers)
+        signs = partial(_signs, salts, numbers)
 
         def chunk(part: Factored) -> tuple[None, Array]:
             return None, part.each(lambda terms: total(project(term, signs) for term in terms))
@@ -120,7 +116,9 @@ def _of_leaf(leaf: Factored, key: Array, words: int) -> Array:
 
 def _project(g: PyTree, key: Array, dim: int) -> Array:
     words = -(-dim // _WORD)
-    parts = (_of_leaf(leaf, jax.random.fold_in(key, i), words) for i, leaf in enumerate(flatten(g)[0]))
+    leaves, _ = flatten(g)
+    salts = jax.random.bits(key, (len(leaves), max(len(leaf.shape) for leaf in leaves), 2), jnp.uint32)
+    parts = (_of_leaf(leaf, salt, words) for leaf, salt in zip(leaves, salts, strict=True))
     return total(parts)[:, :dim] / math.sqrt(dim)
 
 

@@ -60,7 +60,3 @@ def like_params(v: PyTree, leaves: list[Factored], structure: Any, name: str = "
 
 def total(parts: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, parts)
-
-
-def count(leaf: Factored) -> Array:
-    return leaf.valid.sum(dtype=jnp.int32)

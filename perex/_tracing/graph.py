@@ -3,7 +3,7 @@
 import math
 import os
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
 from jax.extend.core import primitives as prims
 
-from perex._tracing.compat import opened
+from perex._tracing.compat import opened, scan_counts
 
 _INTERNAL = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
@@ -81,12 +81,15 @@ class Graph:
                 found.update(step.outputs)
         return found
 
-    def peak_bytes(self, counted: set[Value] | None = None) -> int:
-        """The most memory that the `counted` values take at once, if steps run in order."""
+    def peak_bytes(self, counted: set[Value], *, without: Collection[int] = ()) -> int:
+        """The most memory that the `counted` values take at once, if steps run in order.
+
+        Inside a scan, values of the sizes `without` are left out.
+        """
         live, peak = set(self.outputs), 0
 
         def size(values: Iterable[Value]) -> int:
-            return sum(v.nbytes for v in values if counted is None or v in counted)
+            return sum(v.nbytes for v in values if v in counted)
 
         total = size(live)
         for step in reversed(self.steps):
@@ -95,11 +98,23 @@ class Graph:
             if step.primitive is prims.scan_p and size(step.outputs):
                 body = inline(step.params["jaxpr"])
                 own = (b for b, x in zip(body.inputs, step.inputs, strict=True) if size([x]))
-                inner = body.peak_bytes(body.dependents(own))
+                inner = body.peak_bytes({v for v in body.dependents(own) if v.nbytes not in without}, without=without)
             peak = max(peak, total + inner)
             total += size(fresh) - size(live.intersection(step.outputs))
-            live = live.difference(step.outputs) | fresh
+            live.difference_update(step.outputs)
+            live.update(fresh)
         return max(peak, total)
+
+    def reread_bytes(self, varying: set[Value]) -> int:
+        """The weights that a scan reads again at every step, counted each time."""
+        scans = (step for step in self.steps if step.primitive is prims.scan_p)
+        return max(
+            (
+                s.params["length"] * sum(v.nbytes for v in s.inputs[: scan_counts(s.params)[0]] if v not in varying)
+                for s in scans
+            ),
+            default=0,
+        )
 
 
 def run(steps: Iterable[Step], env: dict[Value, Any]) -> None:

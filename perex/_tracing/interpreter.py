@@ -19,6 +19,7 @@ from perex._forms.base import Unfactorable
 from perex._forms.sums import Terms, compact, materialise, tidy
 from perex._forms.term import Term
 from perex._mesh import manual_axes, vary
+from perex._tracing.canonical import bind_for_loops
 from perex._tracing.graph import Graph, Step, Value
 
 
@@ -73,7 +74,7 @@ class Interpreter:
                 return self.rules[step.primitive].apply(self, step)
             except Unfactorable:
                 pass
-        outputs = step.bind([self.array(v) for v in step.inputs])
+        outputs = bind_for_loops(step, [self.array(v) for v in step.inputs])
         return [(Term.of(x, reason=self.broken_by(step)),) for x in outputs] if factored and in_tail else outputs
 
     def is_wanted(self, v: Value) -> bool:

@@ -1,5 +1,6 @@
 """One example's gradient computation, cut before its last step and mapped over a batch."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,13 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from perex._forms.factored import example_axes
 from perex._forms.sums import Terms
 from perex._numerics import PyTree
 from perex._tracing.compat import opened
-from perex._tracing.graph import Graph, Value, inline, run
+from perex._tracing.graph import Graph, Step, Value, inline, run
 from perex._tracing.interpreter import Interpreter
 from perex._tracing.rules import RULES
 
@@ -22,13 +23,16 @@ def constants(jaxpr: Any) -> list[Any]:
     return opened(jaxpr)[1]
 
 
-def cut(
-    jaxpr: Any, arrays: Sequence[Any], varying: Sequence[bool], count: int, *, rows_only: bool = False
-) -> tuple[list[Terms], list[Array]]:
-    """Runs `jaxpr` on its constants and arguments, and returns its first `count` outputs as terms."""
+def interpreter(jaxpr: Any, varying: Sequence[bool], *, rows_only: bool = False) -> Interpreter:
+    """Takes the constants and arguments of `jaxpr`, of which `varying` marks those of one example."""
     graph = inline(jaxpr, constants_as_inputs=True)
-    own = graph.dependents((v for v, flag in zip(graph.inputs, varying, strict=True) if flag), collectives=True)
-    outputs = Interpreter(graph, RULES, own, rows_only)(arrays, [i < count for i in range(len(graph.outputs))])
+    own = graph.dependents(itertools.compress(graph.inputs, varying), collectives=True)
+    return Interpreter(graph, RULES, own, rows_only)
+
+
+def cut(run: Interpreter, arrays: Sequence[Any], count: int) -> tuple[list[Terms], list[Array]]:
+    """Returns the first `count` outputs as terms, and the others as arrays."""
+    outputs = run(arrays, [i < count for i in range(len(run.graph.outputs))])
     return outputs[:count], outputs[count:]
 
 
@@ -44,19 +48,21 @@ class Program:
     batched: list[bool]  # for each input of the graph
     structure: Any
     axis_name: Any
+    plain_bytes: int  # the activations of one example under `jax.grad`
 
     @classmethod
     def of(cls, jaxpr: Any, batched: Sequence[bool], count: int, axis: tuple[Any, int]) -> "Program":
         """`batched` marks the constants and arguments, apart from the seed, that have an example axis."""
         body, _ = opened(jaxpr)
         types = [v.aval for v in [*body.constvars, *body.invars]]
-        trace = jax.make_jaxpr(
-            lambda *xs: cut(jaxpr, xs, [*batched, True], count), return_shape=True, axis_env=axis_env(*axis)
-        )
+        cutter = interpreter(jaxpr, [*batched, True])
+        trace = jax.make_jaxpr(lambda *xs: cut(cutter, xs, count), return_shape=True, axis_env=axis_env(*axis))
         traced, outputs = trace(*types)
-        held = constants(traced)
-        graph = inline(traced, constants_as_inputs=True)
-        return cls(graph, held, [*[False] * len(held), *batched, False], jax.tree.structure(outputs), axis[0])
+        held, graph = constants(traced), inline(traced, constants_as_inputs=True)
+        # A weight's gradient, or one layer's in a scan, is there once for the whole batch.
+        weights = {v.nbytes // (n or 1) for v in cutter.graph.outputs[:count] for n in (1, *v.shape[:1])}
+        plain = cutter.graph.peak_bytes(cutter.varying.intersection(cutter.readers), without=weights)
+        return cls(graph, held, [*[False] * len(held), *batched, False], jax.tree.structure(outputs), axis[0], plain)
 
     @cached_property
     def varying(self) -> set[Value]:
@@ -76,21 +82,44 @@ class Program:
         """An estimate of the memory that each example takes."""
         return self.graph.peak_bytes(self.varying) + (seeds - 1) * self.graph.peak_bytes(self.seeded)
 
-    def __call__(self, arrays: Sequence[Any], size: int, common: int) -> tuple[Callable[[Any], list[Terms]], PyTree]:
+    @cached_property
+    def _invariant(self) -> list[Step]:
+        """The steps that only prepare weights. Those that expand their input are better left to fuse."""
+        known, steps = set(self.graph.inputs) - self.varying - self.seeded, []
+        for step in self.graph.steps:
+            ready = all(v in known or v.constant is not None for v in step.inputs)
+            shrinks = sum(v.nbytes for v in step.outputs) <= sum(v.nbytes for v in step.inputs)
+            if ready and shrinks and not step.eqn.effects and step.primitive is not lax.optimization_barrier_p:
+                known.update(step.outputs)
+                steps.append(step)
+        return steps
+
+    def prepare(self, arrays: Sequence[Any]) -> dict[Value, Any]:
+        """Does once what is the same for every microbatch."""
+        inputs = zip(self.graph.inputs, [*self.held, *arrays], strict=False)
+        env = {v: x for v, x in inputs if v not in self.varying}
+        run(self._invariant, env)
+        return env
+
+    def __call__(
+        self, prepared: dict[Value, Any], batch: Sequence[Array], size: int, common: int
+    ) -> tuple[Callable[[Any], list[Terms]], PyTree]:
         """Returns a function from a seed to the gradients, and the other outputs.
 
-        The last `common` outputs must be the same for all examples, and get no example axis.
+        `batch` holds the batched arguments. The last `common` outputs must be the same for all
+        examples, and get no example axis.
         """
         graph, seed = self.graph, self.graph.inputs[-1]
         terms, others = self.structure.unflatten(graph.outputs)
         late = [step for step in graph.steps if not self.seeded.isdisjoint(step.outputs)]
-        early = [step for step in graph.steps if self.seeded.isdisjoint(step.outputs)]
+        done = {*late, *self._invariant}
+        early = [step for step in graph.steps if step not in done]
         read = dict.fromkeys([*(v for step in late for v in step.inputs), *jax.tree.leaves(terms)])
         saved = [v for v in read if v not in self.seeded and v.constant is None]
         saved_axes = [0 if v in self.varying else None for v in saved]
 
         def forward(*xs: Any) -> Any:
-            env = dict(zip(graph.inputs, xs, strict=False))
+            env = prepared | dict(zip(itertools.compress(graph.inputs, self.batched), xs, strict=True))
             run(early, env)
             return [env[v] for v in saved], [env.get(v, v.constant) for v in others]
 
@@ -99,11 +128,8 @@ class Program:
             run(late, env)
             return jax.tree.map(lambda v: jnp.asarray(env.get(v, v.constant)), terms)
 
-        in_axes = tuple(0 if flag else None for flag in self.batched[:-1])
         other_axes = [0] * (len(others) - common) + [None] * common
-        residuals, outputs = jax.vmap(forward, in_axes, (saved_axes, other_axes), self.axis_name, size)(
-            *self.held, *arrays
-        )
+        residuals, outputs = jax.vmap(forward, 0, (saved_axes, other_axes), self.axis_name, size)(*batch)
         pull = jax.vmap(backward, (saved_axes, None), example_axes(terms), self.axis_name, size)
         return lambda number: pull(residuals, number), outputs
 

@@ -13,6 +13,7 @@ from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.term import Term
 from perex._numerics import keep
+from perex._tracing.canonical import conv_padding
 from perex._tracing.graph import Step, Value
 from perex._tracing.interpreter import Interpreter
 
@@ -53,7 +54,7 @@ def convolution(run: Interpreter, step: Step) -> Term:
         jnp.transpose(run.array(v), (*axes[1:], axes[0]))
         for v, axes in zip(step.inputs, (image_axes, cotangent_axes), strict=True)
     )  # [images, *spatial, channels]
-    padding = tuple((int(lo), int(hi), int(d) - 1) for (lo, hi), d in zip(p["padding"], p["lhs_dilation"], strict=True))
+    padding = conv_padding(step)
     left_axes = [*offset_axes, in_axis]
     order = tuple(sorted(range(len(left_axes)), key=left_axes.__getitem__))
     geometry = Geometry(

@@ -4,6 +4,7 @@ With outputs z and a likelihood whose Fisher in z is Σₛ cₛcₛᵀ, the diag
 backward pass for each cₛ. Drawing c from the model instead gives the same in expectation.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
@@ -28,12 +29,22 @@ MOST_EXACT_OUTPUTS = 2**14
 
 
 def _exact(likelihood: Likelihood, z: Array, seed: Array) -> Array:
-    chosen = (jnp.arange(z.size) == seed).reshape(z.shape).astype(z.dtype)
     if likelihood == "categorical":
-        p = jax.nn.softmax(z)
-        root = chosen * jnp.sqrt(p)
-        return root - p * root.sum(-1, keepdims=True)
+        return _cholesky_column(jax.nn.softmax(z), seed)
+    chosen = (jnp.arange(z.size) == seed).reshape(z.shape).astype(z.dtype)
     return chosen * jnp.sqrt(jax.nn.sigmoid(z) * jax.nn.sigmoid(-z)) if likelihood == "bernoulli" else chosen
+
+
+def _cholesky_column(p: Array, seed: Array) -> Array:
+    """diag(p) − ppᵀ has rank C − 1. Column j sets class j against the classes after it."""
+    classes, positions = jnp.arange(p.shape[-1]), jnp.arange(p.size // p.shape[-1]).reshape(*p.shape[:-1], 1)
+    position, j = jnp.divmod(seed, len(classes) - 1)
+    own, later = jnp.where(classes == j, p, 0).sum(-1, keepdims=True), jnp.where(classes > j, p, 0)
+    rest = later.sum(-1, keepdims=True)
+    size = jnp.sqrt(own * (rest / jnp.where(rest == 0, 1, own + rest)))
+    return jnp.where(
+        positions == position, size * jnp.where(classes == j, 1, -later / jnp.where(rest == 0, 1, rest)), 0
+    )
 
 
 def _sampled(likelihood: Likelihood, z: Array, key: Array) -> Array:
@@ -59,7 +70,8 @@ class _Fisher(Job):
     is_loss = False
 
     def seeds(self, output: Any) -> int:
-        return self.samples or output.size
+        redundant = math.prod(output.shape[:-1]) if self.likelihood == "categorical" else 0
+        return self.samples or output.size - redundant
 
     def objective(self, out: Array, seed: Array, key: Array | None) -> Array:
         z = widen(jax.lax.stop_gradient(out))

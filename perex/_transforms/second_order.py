@@ -16,7 +16,7 @@ from perex._numerics import PyTree
 from perex._stats.covariance import CrossCovariance, covariance
 from perex._stats.gram import gram
 from perex._stats.moments import Moments, moments, sum_of_squares
-from perex._stats.trees import count, flatten
+from perex._stats.trees import flatten
 from perex._transforms.gradients import FACTORS, Function
 
 
@@ -33,7 +33,7 @@ def grad_moments(fun: Function, argnums: Any = 0, has_aux: bool = False, **optio
 
 def _squares(g: PyTree) -> tuple[PyTree, Array]:
     leaves, structure = flatten(g)
-    return structure.unflatten(map(sum_of_squares, leaves)), count(leaves[0])
+    return structure.unflatten(map(sum_of_squares, leaves)), leaves[0].count
 
 
 def average(sums_and_count: tuple[PyTree, Array]) -> PyTree:

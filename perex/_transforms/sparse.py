@@ -16,7 +16,7 @@ from perex._forms.sums import Terms, materialise
 from perex._mesh import manual_axes, vary, with_automatic_axes
 from perex._tracing.explicit import trace
 from perex._tracing.fingerprint import fingerprint
-from perex._tracing.program import constants, cut
+from perex._tracing.program import constants, cut, interpreter
 from perex._transforms.gradients import Function
 
 
@@ -43,7 +43,7 @@ class SparsePlan:
         return cls((fingerprint(jaxpr), len(arguments.wanted)), jaxpr, types)
 
     def terms(self, arrays: list[Any]) -> tuple[list[Terms], list[Array]]:
-        return cut(self.jaxpr, arrays, [True] * len(arrays), len(self.types[0]), rows_only=True)
+        return cut(interpreter(self.jaxpr, [True] * len(arrays), rows_only=True), arrays, len(self.types[0]))
 
     def run(self, arrays: list[Any]) -> tuple[list[Array | SparseRows], list[Array]]:
         terms, others = self.terms(arrays)
@@ -86,7 +86,7 @@ def sparse_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Funct
     Example:
         >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(jnp.ones((1000, 2)), jnp.array([7, 3, 7]))
         >>> g.ids.tolist(), g.rows[:, 0].tolist()
-        ([3, 7, 1000], [1.0, 2.0, 0.0])
+        ([7, 3, 1000], [2.0, 1.0, 0.0])
     """
     both = sparse_value_and_grad(fun, argnums, has_aux)
 

@@ -1,0 +1,130 @@
+"""FLOPs and compiled memory on the benchmark's workloads. A silent dense fallback fails here."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import perex
+from benchmarks.models import WORKLOADS, Problem
+from tests.reference import compiled, flops, memory, normal
+
+
+@functools.cache
+def problem(name):
+    """(apply, loss, args), with shapes for parameters."""
+    built = Problem.build(name, WORKLOADS[name].batches[1], abstract=True)
+    params, _, x, y = built.args
+    return built.apply({}), built.loss({}), (params, x, y)
+
+
+@functools.cache
+def plain_memory(name):
+    _, loss, args = problem(name)
+    return memory(jax.grad(loss), *args)
+
+
+def parameter_bytes(name):
+    return 4 * sum(x.size for x in problem(name)[2][0].values())
+
+
+@pytest.mark.parametrize("name", sorted(set(WORKLOADS) - {"lora"}))
+def test_every_weight_is_recognised(name):
+    _, loss, args = problem(name)
+    weights = [row for row in perex.explain(loss)(*args) if row.name.endswith(("kernel", "embedding"))]
+    assert weights
+    assert [row for row in weights if "dense" in row.form or "chunks" in row.method] == []
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn", "gpt", "bag", "scan32"])
+def test_memory_of_norms_and_clipping(name):
+    _, loss, args = problem(name)
+    assert memory(perex.per_example_grad_norm(loss), *args) <= 1.5 * plain_memory(name)
+    assert memory(perex.clipped_grad(loss, max_norm=1.0), *args) <= 1.5 * plain_memory(name)
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn", "bag"])
+def test_memory_of_moments_and_fisher_diagonals(name):
+    apply, loss, args = problem(name)
+    # Moments are two trees like the parameters, where a gradient is one.
+    assert memory(perex.grad_moments(loss), *args) - parameter_bytes(name) <= 1.5 * plain_memory(name)
+    assert memory(perex.empirical_fisher_diag(loss), *args) <= 2 * plain_memory(name)
+    assert memory(perex.fisher_diag(apply, "categorical"), *args[:2]) <= 2 * plain_memory(name)
+
+
+def test_covariances_and_projections_form_nothing_of_size_b_times_p():
+    _, loss, args = problem("mlp")
+
+    def everything(*args):
+        f = perex.factored_grad(loss)(*args)
+        c = perex.stats.covariance(f)
+        return c.mv(args[0]), c.solve(args[0], 0.1), c.eigh(1), perex.stats.project(f, jax.random.key(0), 1024)
+
+    assert memory(everything, *args) < 16 * parameter_bytes("mlp")  # B is 256
+
+
+def test_flops_are_those_of_one_gradient():
+    _, loss, args = problem("mlp")
+    plain = flops(jax.grad(loss), *args)
+    assert flops(perex.per_example_grad_norm(loss), *args) < 0.7 * plain
+    assert flops(perex.clipped_grad(loss, max_norm=1.0), *args) < 1.05 * plain
+
+    def several(*args):
+        f = perex.factored_grad(loss)(*args)
+        return perex.stats.norm(f), perex.stats.gram(f), perex.stats.mean(f)
+
+    assert flops(several, *args) < 1.3 * plain  # a second backward pass would make it 1.5
+
+
+def two_layers(p, x):
+    return jnp.tanh(jnp.tanh(x @ p[0]) @ p[0]) @ p[1]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        perex.jacobian(two_layers),
+        perex.fisher_diag(two_layers, "categorical"),
+        perex.grad_moments(lambda p, x: two_layers(p, x).sum()),
+    ],
+)
+def test_ten_times_the_batch_is_ten_times_the_work(job):
+    params = normal(16, 16), normal(16, 3)
+    assert flops(job, params, normal(80, 16)) <= 11 * flops(job, params, normal(8, 16))
+
+
+@pytest.mark.parametrize("samples", [None, 6])
+def test_the_fisher_runs_one_forward_pass(samples, monkeypatch):
+    calls = []
+
+    def apply(w, x):
+        jax.debug.callback(calls.append, x)
+        return x @ w
+
+    monkeypatch.setattr("perex._calling.plan.Plan.sizes", lambda *_: (4, 2))
+    jax.block_until_ready(perex.fisher_diag(apply, "gaussian", samples=samples)(normal(8, 6), normal(4, 8), sample_key=jax.random.key(0)))
+    assert len(calls) == 4  # once for each example
+
+
+def test_the_jacobian_takes_the_cheaper_mode():
+    wide, x = (normal(64, 64), normal(64, 2000)), normal(4, 2)
+    by_input = perex.jacobian(lambda p, x: two_layers(p, jnp.tile(x, 32)), 1, batch_argnums=1)
+    assert flops(by_input, wide, x) < 5 * flops(two_layers, wide, normal(4, 64))
+
+
+def test_frozen_weights_cost_nothing():
+    loss = lambda adapter, frozen, x: jnp.tanh(x @ frozen + x @ adapter[0] @ adapter[1]).sum()
+    args = (normal(512, 4), normal(4, 512)), normal(512, 512), normal(64, 512)
+    assert flops(perex.clipped_grad(loss, max_norm=1.0, batch_argnums=2), *args) < 1.1 * flops(loss, *args)
+
+
+def test_remat_keeps_its_barrier():
+    loss = lambda w, x: jax.checkpoint(lambda x: jnp.tanh(x @ w))(x).sum()
+    assert "optimization_barrier" in jax.jit(perex.factored_grad(loss)).lower(normal(8, 8), normal(4, 8)).as_text()
+
+
+def test_convolutions_in_microbatches_keep_the_fast_layout():
+    _, loss, args = problem("cnn")
+    text = compiled(perex.per_example_grad_norm(loss, microbatch_size=16), *args).as_text()
+    assert "01oi->" not in text
