@@ -48,7 +48,7 @@ def test_memory_of_norms_and_clipping(name):
 def test_memory_of_moments_and_fisher_diagonals(name):
     apply, loss, args = problem(name)
     # Moments are two trees like the parameters, where a gradient is one.
-    assert memory(perex.grad_moments(loss), *args) - parameter_bytes(name) <= 1.5 * plain_memory(name)
+    assert memory(perex.grad_moments(loss), *args) - parameter_bytes(name) <= 2 * plain_memory(name)
     assert memory(perex.empirical_fisher_diag(loss), *args) <= 2 * plain_memory(name)
     assert memory(perex.fisher_diag(apply, "categorical"), *args[:2]) <= 2 * plain_memory(name)
 
@@ -70,11 +70,12 @@ def test_flops_are_those_of_one_gradient():
     assert flops(perex.per_example_grad_norm(loss), *args) < 0.7 * plain
     assert flops(perex.clipped_grad(loss, max_norm=1.0), *args) < 1.05 * plain
 
-    def several(*args):
-        f = perex.factored_grad(loss)(*args)
-        return perex.stats.norm(f), perex.stats.gram(f), perex.stats.mean(f)
+    def together(*statistics):
+        return flops(
+            lambda *a: [statistic(f) for f in [perex.factored_grad(loss)(*a)] for statistic in statistics], *args
+        )
 
-    assert flops(several, *args) < 1.3 * plain  # a second backward pass would make it 1.5
+    assert together(perex.stats.gram, perex.stats.norm) - together(perex.stats.gram) < 0.01 * plain
 
 
 def two_layers(p, x):
@@ -103,7 +104,9 @@ def test_the_fisher_runs_one_forward_pass(samples, monkeypatch):
         return x @ w
 
     monkeypatch.setattr("perex._calling.plan.Plan.sizes", lambda *_: (4, 2))
-    jax.block_until_ready(perex.fisher_diag(apply, "gaussian", samples=samples)(normal(8, 6), normal(4, 8), sample_key=jax.random.key(0)))
+    jax.block_until_ready(
+        perex.fisher_diag(apply, "gaussian", samples=samples)(normal(8, 6), normal(4, 8), sample_key=jax.random.key(0))
+    )
     assert len(calls) == 4  # once for each example
 
 

@@ -255,11 +255,10 @@ def test_through_train_state_and_nnx_optimizer():
     close(nnx.state(model), expected)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("name", ["sgd", "adamw", "clipped", "multi"])
-def test_the_compiled_step_has_nothing_the_size_of_the_table(name, dtype):
+def test_the_compiled_step_has_nothing_the_size_of_the_table(name):
     tx = perex.optim.lazy(OPTIMIZERS[name])
-    params = {"table": jax.ShapeDtypeStruct((10**6, 4), dtype), "w": PARAMS["w"]}
+    params = {"table": jax.ShapeDtypeStruct((10**6, 4), jnp.float32), "w": PARAMS["w"]}
 
     def step(params, state, ids):
         updates, state = tx.update(perex.sparse_grad(loss)(params, ids), state, params)

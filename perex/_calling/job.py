@@ -21,7 +21,8 @@ class Gradients:
     fill: Callable[[list[Any]], PyTree]  # gives such a list the parameters' structure
     output: Any  # the type of one example's output
     seeds_at_once: int
-    valid: Array
+    size: int  # of the microbatch
+    total: Array  # the examples in the whole batch that are not masked
     has_output_axes: bool  # whether one pull gives whole Jacobians
 
     def pull_many(self, seeds: Array, real: Array | None = None) -> list[Any]:
@@ -32,11 +33,11 @@ class Gradients:
         return jax.vmap(self.pull, out_axes=axes)(seeds if real is None else jnp.where(real, seeds, -1))
 
 
-def each_seed_an_example(leaf: Any, by_seed: Any, count: int | None = None) -> Any:
+def each_seed_an_example(leaf: Any, by_seed: Any) -> Any:
     """Turns a leaf from `pull_many` into a batch of B · seeds examples."""
     own, shared, rebuild = split_examples(leaf)
     marks, _, _ = split_examples(by_seed)
-    count = count or next(x.shape[1] for x, mark in zip(own, marks, strict=True) if mark)
+    count = next(x.shape[1] for x, mark in zip(own, marks, strict=True) if mark)
     return rebuild(
         [
             x.reshape(len(x) * count, *x.shape[2:]) if mark else jnp.repeat(x, count, 0)
@@ -52,7 +53,6 @@ class Job:
 
     statistic: Callable[..., PyTree] = lambda g: g
     merge: Callable[[PyTree, PyTree], PyTree] | None = None  # joins microbatches; None concatenates
-    finish: Callable[[PyTree], PyTree] = lambda result: result
     small: bool = True  # whether the result is much smaller than the factors
 
     is_loss: ClassVar[bool] = True

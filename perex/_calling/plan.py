@@ -112,6 +112,7 @@ class Plan:
             own, mask = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), own), jnp.zeros(1, bool)
         marks = jax.tree.map(lambda v: v in program.seeded, program.terms)
         by_seed = [Factored(False, t, g.shape, g.dtype) for t, g in zip(marks, gradient_types, strict=True)]  # type: ignore[arg-type]
+        total = jnp.int32(self.size) if mask is None else mask.sum(dtype=jnp.int32)
         prepared = program.prepare(arrays)
         rebuild: Any = None
 
@@ -131,7 +132,9 @@ class Plan:
                 return built if mask is None else [leaf.zeroed(mask) for leaf in built]
 
             result = job.reduce(
-                Gradients(leaves, by_seed, self.structure.fill, output, seeds_at_once, valid, self.has_output_axes),
+                Gradients(
+                    leaves, by_seed, self.structure.fill, output, seeds_at_once, count, total, self.has_output_axes
+                ),
                 *operands,
             )
             split = len(outputs) - len(self.state)
@@ -144,7 +147,7 @@ class Plan:
 
         (merged, shared, state), stacked = scan_chunks(microbatch, (own, mask), size, merge)
         stacked, (values, *aux) = jax.tree.map(lambda x: x[: self.size], stacked)
-        return Outcome(job.finish(merged if job.merge else rebuild(stacked, shared)), values, aux, state)
+        return Outcome(merged if job.merge else rebuild(stacked, shared), values, aux, state)
 
     def _forward(self, program: Program, prepared: Any, batch: list[Array], count: int) -> Any:
         try:

@@ -139,9 +139,11 @@ class Factored(Summary):
         terms = self.terms if self.shape[0] else ()
         return materialise([term.fold() for term in terms], self.leaf_shape, self.dtype)
 
-    def mean(self) -> Array:
-        """Dividing the factors saves a pass over the result."""
-        share = 1 / jnp.maximum(self.count, 1).astype(jnp.finfo(wide_dtype(self.dtype)).dtype)
+    def mean(self, count: Array | None = None) -> Array:
+        """The sum over `count`, by default the examples here. Dividing the factors saves a pass over the result."""
+        share = 1 / jnp.maximum(self.count if count is None else count, 1).astype(
+            jnp.finfo(wide_dtype(self.dtype)).dtype
+        )
         return self.times(jnp.broadcast_to(share, self.shape[:1])).sum()
 
     def dot(self, v: Array) -> Array:

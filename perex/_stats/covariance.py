@@ -17,7 +17,7 @@ from perex._forms.factored import Factored, scan_examples
 from perex._numerics import PyTree, einsum, keep
 from perex._stats import basic
 from perex._stats.gram import gram_of_leaves, shifted
-from perex._stats.moments import moments, sum_of_squares
+from perex._stats.moments import mean_of_squares, moments
 from perex._stats.trees import flatten, like_params, statistic, total
 
 MOST_DENSE_ENTRIES = 2**28
@@ -127,7 +127,7 @@ class Covariance(CrossCovariance):
         if self.centered:
             return moments(self.left).variance
         leaves, structure = flatten(self.left)
-        return structure.unflatten(sum_of_squares(leaf) / jnp.maximum(self.count, 1) for leaf in leaves)
+        return structure.unflatten(mean_of_squares(leaf, self.count) for leaf in leaves)
 
     def _span(self) -> "_Span":
         leaves = flatten(self.left)[0]

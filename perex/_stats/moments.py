@@ -100,11 +100,12 @@ def _squared(leaf: Factored) -> Factored:
 
 
 @jax.jit
-def sum_of_squares(leaf: Factored) -> Array:
-    """Σᵢ |gᵢ|²."""
+def mean_of_squares(leaf: Factored, count: Array) -> Array:
+    """Σᵢ |gᵢ|² / count."""
     if squares_are_factored(leaf.terms):
-        return _squared(leaf).sum()
-    return scan_examples(lambda part: (sum_leading(abs2(part.wide())), None), leaf, leaf.chunk_size())[0]
+        return _squared(leaf).mean(count)
+    sums, _ = scan_examples(lambda part: (sum_leading(abs2(part.wide())), None), leaf, leaf.chunk_size())
+    return sums / jnp.maximum(count, 1)
 
 
 def _of_arrays(part: Factored) -> Moments:

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from perex._display import path_keys
 from perex._forms.factored import Factored, is_factored, scan_examples
+from perex._forms.outer import Outer
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
@@ -95,7 +96,9 @@ def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
     def by_group(x: Array) -> Array:
         return jnp.where(member, x, 0).sum(1)
 
-    error = jnp.where(np.isin(range(len(leaves)), risky)[:, None], noise * jnp.maximum(mass - value, 0), 0)
+    multiplies = [uses_factors(x.terms) and any(isinstance(t.form, Outer) for t in x.terms) for x in leaves]
+    inexact = np.isin(range(len(leaves)), risky) | multiplies
+    error = jnp.where(inexact[:, None], noise * jnp.maximum(mass - value, 0), 0)
     if len(risky):
         lost = (by_group(error) > _MOST_ERROR * by_group(value) + float(info.tiny) ** 0.5).any(0)
 
@@ -103,7 +106,7 @@ def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
             return _multiplied_out(leaves, jax.device_count())
 
         exact = redo_if(lost.any(), value[risky], recompute, [leaves[i] for i in risky])
-        value, error = jnp.where(lost, value.at[risky].set(exact), value), jnp.where(lost, 0, error)
+        value, error = jnp.where(lost, value.at[risky].set(exact), value), error.at[risky].multiply(~lost)
     value, mass, error = map(by_group, (jnp.maximum(value, 0), mass, error))
     # Adding up positions that cancel leaves a rounding error in proportion to their own size.
     slack = noise * jnp.maximum(jnp.sqrt(mass) - jnp.sqrt(value), 0)

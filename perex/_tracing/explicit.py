@@ -34,6 +34,7 @@ def trace(fun: Callable[..., Any], *args: Any, axis_env: Any = None) -> tuple[An
     )
     # A mesh context can only be swapped for one of another size by way of the empty mesh.
     with (
+        jax.remove_size_one_mesh_axis_from_type(True),
         jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
         jax.sharding.use_abstract_mesh(AbstractMesh((1,) * len(names), names, (AxisType.Explicit,) * len(names))),
     ):

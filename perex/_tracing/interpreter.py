@@ -54,7 +54,9 @@ class Interpreter:
             if step.primitive in (prims.broadcast_in_dim_p, prims.convert_element_type_p) or _is_marker(step):
                 self.zeros.update(step.outputs if self.is_zero(step.inputs[0]) else ())
             self.env.update(zip(step.outputs, self._run(step, step in tail), strict=True))
-        return [self.finished(v) if gradient else self.array(v) for v, gradient in outputs]
+        results = [self.finished(v) if gradient else self.array(v) for v, gradient in outputs]
+        self.env, self.memo = {}, {}  # no tracer may outlive its trace
+        return results
 
     def _tail(self) -> set[Step]:
         tail = set()

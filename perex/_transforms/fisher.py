@@ -19,9 +19,8 @@ from perex._calling.transform import Engine, named_after
 from perex._chunks import add, scan_chunks
 from perex._forms.factored import Factored
 from perex._numerics import PyTree, abs2, safe_sqrt, widen
-from perex._stats.moments import sum_of_squares
+from perex._stats.moments import mean_of_squares
 from perex._transforms.gradients import Function
-from perex._transforms.second_order import average
 
 Likelihood = Literal["categorical", "bernoulli", "gaussian"]
 
@@ -90,24 +89,26 @@ class _Fisher(Job):
         return jnp.sum(widen(out) * jnp.where(seed < 0, 0, _sampled(self.likelihood, z, jax.random.fold_in(key, seed))))
 
     def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
+        count = gradients.total.astype(float) * (self.samples or 1)
+
         def some_seeds(seeds: Array, real: Array | None) -> tuple[list[Array], None]:
             if len(seeds) == 1:
-                return [sum_of_squares(leaf) for leaf in gradients.pull(seeds[0])], None
-            return list(map(_over_seeds, gradients.pull_many(seeds, real), gradients.by_seed)), None
+                leaves = gradients.pull(seeds[0])
+            else:
+                leaves = list(map(_with_equal_squares, gradients.pull_many(seeds, real), gradients.by_seed))
+            return [mean_of_squares(leaf, count) for leaf in leaves], None
 
-        sums, _ = scan_chunks(some_seeds, jnp.arange(self.seeds(gradients.output)), gradients.seeds_at_once)
-        return gradients.fill(sums), gradients.valid.sum(dtype=jnp.int32) * (self.samples or 1)
+        seeds = jnp.arange(self.seeds(gradients.output))
+        return gradients.fill(scan_chunks(some_seeds, seeds, gradients.seeds_at_once)[0])
 
 
-def _over_seeds(leaf: Factored, by_seed: Factored) -> Array:
-    """Σ|g|² over examples and seeds. The arrays marked in `by_seed` have the seeds as their second axis."""
+def _with_equal_squares(leaf: Factored, by_seed: Factored) -> Factored:
+    """Gradients whose Σ|g|² is that over examples and seeds, for a leaf from `pull_many`."""
     marks = jax.tree.leaves(by_seed)
-    if not any(marks):
-        return sum_of_squares(leaf)
     if len(leaf.terms) == 1 and leaf.terms[0].form.positions == 1 and sum(marks) == 1:
         # Each entry is one product with one seeded factor, whose squares can be summed first.
-        return sum_of_squares(jax.tree.map(lambda x, mark: safe_sqrt(abs2(x).sum(1)) if mark else x, leaf, by_seed))
-    return sum_of_squares(each_seed_an_example(leaf, by_seed))
+        return jax.tree.map(lambda x, mark: safe_sqrt(abs2(x).sum(1)) if mark else x, leaf, by_seed)
+    return each_seed_an_example(leaf, by_seed) if any(marks) else leaf
 
 
 def fisher_diag(
@@ -137,7 +138,7 @@ def fisher_diag(
         raise ValueError(f"likelihood must be 'categorical', 'bernoulli' or 'gaussian'; got {likelihood!r}.")
     if samples is not None and not (isinstance(samples, (int, np.integer)) and samples > 0):
         raise ValueError(f"samples must be a positive int, or None for the exact diagonal; got {samples!r}.")
-    job = _Fisher(merge=add, finish=average, likelihood=likelihood, samples=samples)
+    job = _Fisher(merge=add, likelihood=likelihood, samples=samples)
     engine = Engine(Convention(apply, argnums, has_aux, **options), job)
 
     def transformed(*args: Any, sample_key: Array | None = None, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ class _Jacobian(_EachOutput):
     def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
         if gradients.has_output_axes:
             return gradients.fill([leaf.dense() for leaf in gradients.pull(0)])
-        shape = len(gradients.valid), *gradients.output.shape
+        shape = gradients.size, *gradients.output.shape
         return gradients.fill([x.dense().reshape(*shape, *x.leaf_shape) for x in _flat(super().reduce(gradients))])
 
 

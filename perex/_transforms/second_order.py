@@ -1,22 +1,18 @@
 """Moments, Gram matrices and covariances of the gradients."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-
 from perex._calling.arguments import as_tuple, position
 from perex._calling.call import Convention, Options
-from perex._calling.job import Job
+from perex._calling.job import Gradients, Job
 from perex._calling.transform import Engine, named_after, transform
 from perex._chunks import add
 from perex._numerics import PyTree
 from perex._stats.covariance import CrossCovariance, covariance
 from perex._stats.gram import gram
-from perex._stats.moments import Moments, moments, sum_of_squares
-from perex._stats.trees import flatten
+from perex._stats.moments import Moments, mean_of_squares, moments
 from perex._transforms.gradients import FACTORS, Function
 
 
@@ -31,21 +27,17 @@ def grad_moments(fun: Function, argnums: Any = 0, has_aux: bool = False, **optio
     return transform(Convention(fun, argnums, has_aux, **options), Job(moments, Moments.merge), combine="moments")
 
 
-def _squares(g: PyTree) -> tuple[PyTree, Array]:
-    leaves, structure = flatten(g)
-    return structure.unflatten(map(sum_of_squares, leaves)), leaves[0].count
-
-
-def average(sums_and_count: tuple[PyTree, Array]) -> PyTree:
-    sums, n = sums_and_count
-    return jax.tree.map(lambda x: x / jnp.maximum(n, 1), sums)
+@dataclass(frozen=True)
+class _Squares(Job):
+    def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
+        return gradients.fill([mean_of_squares(leaf, gradients.total) for leaf in gradients.pull(0)])
 
 
 def empirical_fisher_diag(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
     """(1/B) Σᵢ |gᵢ|², entry by entry, like params."""
-    return transform(Convention(fun, argnums, has_aux, **options), Job(_squares, add, average), combine="mean")
+    return transform(Convention(fun, argnums, has_aux, **options), _Squares(merge=add), combine="mean")
 
 
 def grad_gram(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
