@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 import perex
-from benchmarks.timing import Contender, interleave, record
+from benchmarks.timing import Contender, interleave, record, stepper
 
 WIDTH, SHAPE, RATE = 64, (1024, 20), 0.01
 TARGETS = np.random.default_rng(1).normal(size=(SHAPE[0], WIDTH)).astype("f4")
@@ -20,18 +20,6 @@ TARGETS = np.random.default_rng(1).normal(size=(SHAPE[0], WIDTH)).astype("f4")
 
 def loss(table: Array, ids: Array) -> Array:
     return ((table[ids].sum(1) - TARGETS) ** 2).sum()
-
-
-def stepper(step: Callable[..., Any], state: Any, ids: Array) -> Contender:
-    """Donates the table and the optimizer's state to every step, as a training loop does."""
-    program = jax.jit(step, donate_argnums=0).lower(state, ids).compile()
-
-    def run() -> Array:
-        nonlocal state
-        state = jax.block_until_ready(program(state, ids))
-        return state[0]
-
-    return Contender(run, program.memory_analysis().temp_size_in_bytes)
 
 
 def with_optax(tx: optax.GradientTransformation, grad: Callable[..., Any], rows: int, ids: Array) -> Contender:

@@ -47,6 +47,18 @@ def jitted(fun: Callable[..., Any], *args: Any) -> Contender:
     )
 
 
+def stepper(step: Callable[..., Any], state: Any, *args: Any) -> Contender:
+    """Donates the state to every step, as a training loop does. A run returns the state's first array."""
+    program = jax.jit(step, donate_argnums=0).lower(state, *args).compile()
+
+    def run() -> Any:
+        nonlocal state
+        state = jax.block_until_ready(program(state, *args))
+        return jax.tree.leaves(state)[0]
+
+    return Contender(run, program.memory_analysis().temp_size_in_bytes)
+
+
 def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float = 0.6) -> dict[str, Any]:
     """Runs each in turn for `rounds` short bursts, and keeps its fastest time.
 

@@ -64,7 +64,9 @@ class Summary:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return summary_text(type(self).__name__, self._summary())
+        # A tree map may have put anything in place of the arrays, such as their shapes.
+        intact = all(hasattr(x, "dtype") for x in jax.tree.leaves(self))
+        return summary_text(type(self).__name__, self._summary() if intact else vars(self))
 
     def _repr_html_(self) -> str:
         return summary_html(type(self).__name__, self._summary())

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-P = ParamSpec("P")
-T = TypeVar("T")
+from perex._numerics import P, T
 
 
 def manual_axes(types: Iterable[Any]) -> frozenset[str]:

@@ -1,8 +1,9 @@
 """Array helpers that fix the precision of every statistic."""
 
 import math
-from functools import partial, reduce
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import partial, reduce, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,22 @@ import numpy as np
 from jax import Array
 
 PyTree: TypeAlias = Any
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # A GPU would otherwise round float32 operands to TF32, which breaks the clipping bound.
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def usual_promotion(fun: Callable[P, T]) -> Callable[P, T]:
+    """Keeps a user's strict promotion settings to the user's own code."""
+
+    @wraps(fun)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return fun(*args, **kwargs)
+
+    return wrapped
 
 
 def wide_dtype(dtype: Any) -> Any:

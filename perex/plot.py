@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from perex import stats
@@ -24,6 +25,16 @@ __all__ = ["gram", "layer_norms", "layer_snr", "norms", "spectrum"]
 
 def _axes(ax: Axes | None, height: float = 3.5) -> Axes:
     return plt.subplots(figsize=(6, height), layout="constrained")[1] if ax is None else ax
+
+
+def _logarithmic(ax: Axes) -> None:
+    """A log x axis whose labels stay readable over a narrow range."""
+    ax.set_xscale("log")
+    low, high = ax.get_xlim()
+    if high < 200 * low:
+        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.MaxNLocator(6))
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def _layers(ax: Axes | None, tree: PyTree) -> Axes:
@@ -45,10 +56,11 @@ def norms(values: Any, *, max_norm: float | None = None, bins: int = 40, ax: Axe
     ax, shown = _axes(ax), values[np.isfinite(values) & (values > 0)]
     if shown.size:
         ax.hist(shown, list(np.geomspace(shown.min() / 1.05, shown.max() * 1.05, bins + 1)))
-        ax.set_xscale("log")
     if max_norm is not None:
         ax.axvline(max_norm, color="C3", label=f"max_norm = {max_norm:.3g}: {np.mean(values > max_norm):.0%} clipped")
         ax.legend()
+    if shown.size:
+        _logarithmic(ax)
     hidden = values.size - shown.size
     ax.set(xlabel="gradient norm" + (f" ({hidden} zero or not finite)" if hidden else ""), ylabel="examples")
     return ax
@@ -60,7 +72,8 @@ def layer_norms(g: PyTree, *, ax: Axes | None = None) -> Axes:
     low, middle, high = np.nanpercentile(columns, [5, 50, 95], axis=1)
     ax = _layers(ax, g)
     ax.errorbar(middle, range(len(middle)), xerr=[middle - low, high - middle], fmt="o")
-    ax.set(xscale="log", xlabel="gradient norm (median, 5% to 95%)")
+    _logarithmic(ax)
+    ax.set(xlabel="gradient norm (median, 5% to 95%)")
     return ax
 
 
@@ -71,7 +84,8 @@ def layer_snr(moments: Moments | PyTree, *, ax: Axes | None = None) -> Axes:
     noise = np.array([np.sum(x) for x in jax.tree.leaves(m.variance)])
     ax = _layers(ax, m.mean)
     ax.plot(signal / np.where(noise > 0, noise, np.nan), range(len(signal)), "o")
-    ax.set(xscale="log", xlabel="signal-to-noise ratio, ‖mean‖² / variance")
+    _logarithmic(ax)
+    ax.set(xlabel="signal-to-noise ratio, ‖mean‖² / variance")
     return ax
 
 
@@ -98,6 +112,7 @@ def spectrum(covariance: Covariance | Any, *, label: str | None = None, ax: Axes
     values = np.sort(np.asarray(covariance.eigenvalues() if isinstance(covariance, Covariance) else covariance))[::-1]
     values, ax = values[values > 0], _axes(ax)
     ax.semilogy(np.arange(1, len(values) + 1), values, ".-", label=label)
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.set(xlabel="rank", ylabel="eigenvalue")
     if label is not None:
         for text in ax.legend().get_texts():

@@ -100,7 +100,7 @@ def test_dict_batches_of_numpy_arrays(dtype):
 
 def test_keywords_are_shared_and_may_be_static():
     fun = lambda p, x, y, *, scale, train: loss(p, x * scale, y) if train else 0.0
-    close(perex.per_example_grad(fun)(P, X / 2, Y, scale=np.full(8, 2, "f4"), train=True), EXPECTED)
+    close(perex.per_example_grad(fun)(P, X / 2, Y, scale=np.full(8, 2, "f4"), train=np.True_), EXPECTED)
 
 
 def test_a_function_of_one_example():
@@ -159,6 +159,13 @@ MIXING = {
     "reversed": lambda p, x, y: loss(p, x + x[::-1], y),
     "differences": lambda p, x, y: (jnp.diff(logits(p, x), axis=0) ** 2).sum(),
     "cumulative": lambda p, x, y: jnp.cumsum(losses(p, x, y)).sum(),
+    "shifted negatives": lambda p, x, y: (logits(p, x) * logits(p, x)[(jnp.arange(len(x)) + 1) % len(x)]).sum(),
+    "messages": lambda p, x, y: loss(p, jax.ops.segment_sum(x, y, len(x)), y),
+    "mapped pairs": lambda p, x, y: jax.lax.map(lambda z: jax.nn.logsumexp(logits(p, x) @ z), logits(p, x)).sum(),
+    "smoothed": lambda p, x, y: loss(p, jax.lax.reduce_window(x, 0.0, jax.lax.add, (3, 1), (1, 1), "SAME"), y),
+    "spectrum": lambda p, x, y: loss(p, jnp.fft.fft2(x).real, y),
+    "dice": lambda p, x, y: (nn.sigmoid(logits(p, x)) * y[:, None]).sum() / (nn.sigmoid(logits(p, x)).sum() + y.sum()),
+    "correlations": lambda p, x, y: ((logits(p, x).T @ logits(p, x)) ** 2).sum(),
     "partners": lambda p, x, y: loss(p, x + x[y], y),
     "recurrent": lambda p, x, y: jax.lax.scan(lambda c, v: (c / 2 + v, c * v), 0.0, losses(p, x, y))[1].sum(),
     "in a scan": lambda p, x, y: loss(p, jax.lax.scan(lambda h, _: (h - h.mean(0), None), x, length=2)[0], y),
@@ -175,6 +182,9 @@ def test_losses_that_mix_examples_are_refused(name):
 ORDINARY = {
     "masked mean": lambda p, x, y: (losses(p, x, y) * (y + 1)).sum() / (y + 1).sum(),
     "normalised weights": lambda p, x, y: (losses(p, x, y) * ((y + 1) / (y + 1).sum())).sum(),
+    "confident only": lambda p, x, y: (losses(p, x, y) * (m := logits(p, x).max(1) > 1)).sum() / (m.sum() + 1),
+    "root of a mean": lambda p, x, y: jnp.sqrt(loss(p, x, y)) * jnp.exp(p["b"][0]),
+    "mean for each output": lambda p, x, y: (jnp.sin(logits(p, x)).mean(0) * p["b"]).sum(),
     "mean where": lambda p, x, y: losses(p, x, y).mean(where=y >= 0),
     "indexed": lambda p, x, y: -jax.nn.log_softmax(logits(p, x))[jnp.arange(len(y)), y].mean(),
     "flat index": lambda p, x, y: -jax.nn.log_softmax(logits(p, x)).ravel()[jnp.arange(len(y)) * 6 + y].mean(),
@@ -200,6 +210,28 @@ def test_a_python_loop_over_examples_cannot_be_checked_and_says_so():
             perex.per_example_grad(lambda p, x, y: sum(losses(p, a, b) for a, b in zip(x, y, strict=True)))(P, X, Y),
             EXPECTED,
         )
+
+
+def test_a_map_in_batches_is_not_refused():
+    fun = lambda p, x, y: jax.lax.map(lambda e: losses(p, *e), (x, y), batch_size=4).mean()
+    with pytest.warns(UserWarning, match="cannot check"):
+        close(perex.per_example_grad(fun)(P, X, Y), EXPECTED)
+
+
+def test_strict_promotion_applies_only_to_the_users_code():
+    fun, table, ids = lambda e, i: jnp.sin(e[i]).sum(), normal(20, 3), integers(20, 4, 2)
+    jobs = [
+        perex.grad_moments(fun),
+        perex.clipped_grad(fun, max_norm=1.0),
+        lambda *a: perex.sparse_grad(fun)(*a).dense(),
+    ]
+    jobs += [
+        lambda *a: perex.grad_covariance(fun)(*a).solve(table, 1.0),
+        perex.fisher_diag(lambda e, i: e[i], "categorical"),
+    ]
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        strict = [job(table, ids) for job in jobs]
+    close(strict, [job(table, ids) for job in jobs])
 
 
 def batch_norm(**options):
@@ -246,6 +278,17 @@ MISTAKES = {
         lambda: perex.per_example_grad(lambda p, x: loss(p, x, jnp.tile(Y, 9)[: len(x)]))(P, X),
         "closed over",
     ),
+    "labels by position": (
+        lambda: perex.per_example_grad(lambda p, x: loss(p, x, jnp.asarray(Y)[jnp.arange(len(x))]))(P, X),
+        "closed over",
+    ),
+    "keyword labels for one example": (
+        lambda: perex.per_example_grad(lambda p, x, y: ((logits(p, x)[0] - y) ** 2).mean(), keep_batch_dim=False)(
+            P, X, y=Y
+        ),
+        "by keyword",
+    ),
+    "squeezed": (lambda: perex.per_example_grad(lambda p, x, y: loss(p, x.squeeze(), y))(P, X, Y), "batch of one"),
     "matrix": (lambda: perex.per_example_grad(logits)(P, X), r"shape \[B, 6\].*jacobian"),
     "argnums past the end": (lambda: perex.per_example_grad(loss, 3)(P, X, Y), "argnums names argument 3"),
     "argnums on labels": (lambda: perex.per_example_grad(loss, 2)(P, X, Y), "no floating-point array"),

@@ -229,6 +229,11 @@ def test_other_state_is_kept_or_refused_by_name():
     perex.per_example_grad(counting)(model, X, amount=lambda x: 1)
     with pytest.raises(ValueError, match="assigns to calls"):
         perex.per_example_grad(counting)(model, X, amount=jnp.sum)
+    with pytest.raises(ValueError, match=r"calls.*batch's size"):
+        perex.per_example_grad(counting)(model, X, amount=len)
+    metric = nnx.metrics.Average()
+    perex.sparse_grad(lambda m, x, metric: (metric.update(values=x), loss(m, x))[1])(model, X, metric)
+    close(metric.compute(), X.mean())
     with pytest.raises(ValueError, match=r"adds or removes.*seen"):
         perex.per_example_grad(lambda m, x: (m.sow(nnx.Intermediate, "seen", x), loss(m, x))[1])(model, X)
     assert model.calls[...] == 1

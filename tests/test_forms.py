@@ -168,6 +168,8 @@ LOOKUPS = {
     "two indices": lambda e, i: e[i, i % 6],
     "along an axis": lambda e, i: jnp.take_along_axis(e, jnp.tile(i % 30, 2), 0),
     "scaled": lambda e, i: (e * 3)[i],
+    "behind a padding row": lambda e, i: jnp.concatenate([jnp.zeros((1, 6)), e])[i],
+    "in a slice": lambda e, i: e[28:3:-2][i],
     "and a fixed row": lambda e, i: e[i] * e[3],
     "in a scan": lambda e, i: lax.scan(lambda h, t: (jnp.tanh(h + e[t]), None), e[i[:, 0]], i.T)[0],
     "perex": lambda e, i: perex.embedding_bag(e, i % 30, padding_id=3),
@@ -191,6 +193,14 @@ def test_a_tied_table():
 def test_experts():
     loss = lambda w, x, e: score(jax.vmap(lambda x, e: x @ w[e])(x, e))
     check(loss, normal(5, 16, 12) / 4, X[:, 0], integers(5, 4), form="rows")
+
+
+def test_experts_by_a_ragged_dot():
+    def loss(w, x, experts):
+        order = jnp.argsort(experts.ravel())
+        return score(lax.ragged_dot(x.reshape(-1, 16)[order], w, jnp.bincount(experts.ravel(), length=3).astype("i4")))
+
+    check(loss, normal(3, 16, 12) / 4, X, integers(3, 4, 2), form="dense", everything=False)
 
 
 def test_repeats_of_one_id_add_before_they_are_squared():

@@ -37,6 +37,11 @@ def test_sparse_grad_equals_grad(name):
     close(densified(got), jax.grad(fun)(jnp.asarray(TABLE), IDS))
 
 
+def test_numpy_arguments_stay_concrete():
+    fun, ids = lambda e, i: e[np.unique(i)][np.array([True, False])].sum(), np.array([4, 2, 4])
+    close(perex.sparse_grad(fun)(TABLE, ids).dense(), jax.grad(fun)(TABLE, ids))
+
+
 def test_a_lookup_of_columns_is_an_array():
     fun = lambda e, i: jnp.sin(e[:, i % 6]).sum()
     close(perex.sparse_grad(fun)(TABLE, IDS), jax.grad(fun)(jnp.asarray(TABLE), IDS))
@@ -218,13 +223,16 @@ REFUSED = {
     "SM3": optax.sm3(0.1),
     "clip_by_block_rms": optax.clip_by_block_rms(1.0),
     "add_noise": optax.add_noise(0.1, 0.5, key=0),
+    "shape": optax.multi_transform(
+        {True: optax.sgd(1.0), False: optax.sgd(0.1)}, lambda p: jax.tree.map(lambda x: len(x) > 10, p)
+    ),
     "uon": optax.contrib.muon(0.1),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_optimizers_that_need_every_row_are_refused(name):
-    with pytest.raises(ValueError, match=f"lazy cannot run.*{name}.* on the touched rows"):
+    with pytest.raises(ValueError, match=f"lazy cannot run.*{name}"):
         train(perex.optim.lazy(REFUSED[name]), perex.sparse_grad, integers(20, 1, 7))
 
 

@@ -4,6 +4,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import jax
@@ -81,6 +82,17 @@ class Arguments:
         trees = tuple((tree, tuple(map(places.get, slots))) for slots, tree in chosen)
         self.structure = Structure(trees, isinstance(argnums, (tuple, list, range)))
 
+    def hold_numpy(self) -> None:
+        """Leaves the NumPy arrays that are not differentiated as they are, as `jax.grad` does."""
+        self.slots = [slot for slot in self.slots if slot.differentiated or isinstance(slot.value, jax.Array)]
+
+    def settings(self) -> tuple[Any, ...]:
+        """The hashable leaves that are not arrays, such as `train=True`."""
+        values = (slot.value for slot in self._outer if not slot.traced)
+        return tuple(
+            x for x in values if isinstance(x, (int, float, str, np.generic, FunctionType, BuiltinFunctionType))
+        )
+
     def of(self, index: int) -> list[Slot]:
         """The leaves of a positional argument, with each module as one leaf."""
         return [slot for slot in self._outer if slot.position == index]
@@ -135,6 +147,7 @@ def _is_array(x: Any) -> bool:
 def _slot(path: Sequence[Any], x: Any) -> Slot:
     if not isinstance(x, (jax.Array, np.generic)) and hasattr(type(x), "__array__"):
         x = np.asarray(x)
+    is_setting = isinstance(x, (np.integer, np.bool_))  # like a Python int, it may decide a shape or a branch
     index = path[1].idx if path[0].idx == 0 else None
     name = f"keyword argument {path[1].key}" if index is None else f"argument {index}"
-    return Slot(x, name + jax.tree_util.keystr(tuple(path[2:])), index, traced=_is_array(x))
+    return Slot(x, name + jax.tree_util.keystr(tuple(path[2:])), index, traced=_is_array(x) and not is_setting)

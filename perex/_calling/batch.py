@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from perex._calling.arguments import Arguments, Slot
@@ -14,15 +13,16 @@ from perex._numerics import is_key
 from perex._tracing.keys import only_used_as_keys
 
 
+def looks_like_key(x: Any) -> bool:
+    """A scalar key, or what may be a raw `PRNGKey`."""
+    return (is_key(x) and not x.ndim) or (getattr(x, "shape", None) == (2,) and x.dtype == jnp.uint32)
+
+
 def mark_keys(arguments: Arguments, trace: Callable[[], Any]) -> None:
     """Marks scalar keys, and the `uint32[2]` arrays that the function uses as nothing but keys."""
     for slot in arguments.slots:
         slot.is_key |= is_key(slot.value) and slot.value.ndim == 0
-    raw = [
-        (i, slot)
-        for i, slot in enumerate(arguments.slots)
-        if np.shape(slot.value) == (2,) and slot.value.dtype == jnp.uint32 and not slot.is_key
-    ]
+    raw = [(i, slot) for i, slot in enumerate(arguments.slots) if looks_like_key(slot.value) and not slot.is_key]
     if raw:
         for (_, slot), flag in zip(raw, only_used_as_keys(trace(), [i for i, _ in raw]), strict=True):
             slot.is_key = flag

@@ -1,6 +1,5 @@
-"""One call of a transformed function: its arguments sorted out, and the user's function checked."""
+"""One call of a transformed function: its options, and its arguments sorted out."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -10,13 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from perex._calling.arguments import Arguments, Slot, as_tuple, position
-from perex._calling.batch import checked_mask, mark_batch, mark_keys
+from perex._calling.batch import checked_mask, looks_like_key, mark_batch, mark_keys
 from perex._calling.modules import is_module
 from perex._mesh import manual_axes
-from perex._numerics import is_key
 from perex._tracing.explicit import trace
-from perex._tracing.growth import SIZES, Unaligned, facts
-from perex._tracing.mixing import first_fault
 from perex._tracing.program import axis_env
 
 
@@ -56,11 +52,7 @@ class Convention:
 
     def with_batch(self, args: Sequence[Any], batch: Any) -> tuple[Any, ...]:
         """`args` with another batch: one argument, or a tuple of them. Keys and modules stay."""
-        places = [
-            i
-            for i in self.batch_positions(len(args))
-            if not (is_module(args[i]) or (is_key(args[i]) and not args[i].ndim))
-        ]
+        places = [i for i in self.batch_positions(len(args)) if not (is_module(args[i]) or looks_like_key(args[i]))]
         new = (
             batch
             if isinstance(batch, tuple) and (len(places) > 1 or not isinstance(args[places[0]], tuple))
@@ -70,31 +62,6 @@ class Convention:
             raise ValueError(f"The second batch must be a tuple of {len(places)} arguments, like the first.")
         swapped = dict(zip(places, new, strict=True))
         return tuple(swapped.get(i, x) for i, x in enumerate(args))
-
-
-_WAYS_OUT = (
-    "An example then has no gradient of its own. Use a layer that treats examples separately (GroupNorm, LayerNorm, "
-    "or BatchNorm with running averages), compute batch statistics of the data before the call, or write the "
-    "mixing as a collective and pass axis_name, as in nn.BatchNorm(axis_name='batch'). For a loss with in-batch "
-    "negatives and sparse tables, use perex.sparse_grad."
-)
-_LABELS = (
-    "Labels or other per-example data that are closed over or passed by keyword are shared by all examples: "
-    "pass them as positional arguments."
-)
-_ONE_EXAMPLE = "If the function is written for one example with no batch axis, pass keep_batch_dim=False."
-_MESSAGES = {
-    "mixes": "The function mixes examples: {} pools over the batch, and the result flows back into each example. "
-    + _WAYS_OUT,
-    "pairs": "The function mixes examples: {} computes a value for every pair of them. If that is an accidental "
-    "broadcast, such as [B, 1] with [B], fix the shapes. Otherwise: " + _WAYS_OUT,
-    "reorders": "The function mixes examples: {} moves values along the batch axis. " + _WAYS_OUT + " " + _ONE_EXAMPLE,
-    "picks": "The function mixes examples: {} picks a fixed number of them from the batch. "
-    + f"{_LABELS} {_ONE_EXAMPLE}",
-    "slices": "{} cuts an array that all examples share to the length of the batch. " + _LABELS,
-    "random": "{} draws random numbers from a key that perex cannot split, so all examples would share one dropout "
-    "mask. Pass the key as an argument, as in loss(params, x, y, key=jax.random.key(0)), rather than closing over it.",
-}
 
 
 class Call:
@@ -134,71 +101,13 @@ class Call:
 
         def guess(slot: Slot) -> Any:
             aval = jax.typeof(slot.value)
-            maybe_key = aval.shape == (2,) and aval.dtype == jnp.uint32
-            batched = not how.keep_batch_dim and slot.position in self.batch_positions and not maybe_key
+            batched = (
+                not how.keep_batch_dim and slot.position in self.batch_positions and not looks_like_key(slot.value)
+            )
             return abstract(aval, aval.shape[batched:], frozenset())
 
         types = [guess(slot) for slot in self.slots]
         return trace(lambda xs: self.apply(xs)[0], types, axis_env=axis_env(how.axis_name, 1))[0]
-
-    def _probe(self, batch: int | None) -> tuple[Any, Any]:
-        return self.trace(lambda xs: self.apply(xs)[:2], [self.type_of(slot, batch) for slot in self.slots])
-
-    def _probes(self) -> list[tuple[Any, Any]]:
-        if not self.how.keep_batch_dim:
-            return [self._probe(None)] * 2
-        try:
-            return [self._probe(batch) for batch in SIZES]
-        except Exception as error:
-            failure = error
-        try:
-            self._probe(self.size)
-        except Exception as error:
-            error.add_note(f"perex called the function on a batch. {_ONE_EXAMPLE}")
-            raise
-        shared = [
-            s.name for s in self.slots if not (s.batched or s.differentiated) and np.shape(s.value)[:1] == (self.size,)
-        ]
-        raise ValueError(
-            f"The function works on this batch of {self.size}, but not on a batch of another size. {_LABELS} "
-            + (f"These look like such data: {', '.join(shared)}. " if shared else "")
-            + f"If the batch size is written into the function, take it from the data instead. {_ONE_EXAMPLE}"
-        ) from failure
-
-    def check(self, *, is_loss: bool) -> list[tuple[int, ...]]:
-        """Refuses a function whose examples are not independent. Returns the batch axes of each aux leaf."""
-        (small, (out, aux)), (large, (other_out, other_aux)) = self._probes()
-        kinds = [facts(*_kind(slot)) for slot in self.slots]
-        try:
-            fault = first_fault((small, large), kinds, self.how.axis_name, one_example=not self.how.keep_batch_dim)
-        except Unaligned:
-            fault = None
-            warnings.warn(
-                "The function takes different steps for different batch sizes, so perex cannot check that its "
-                "examples are independent. Each gradient is that of a batch of one. If the function loops over "
-                "examples, write it for one example and pass keep_batch_dim=False.",
-                stacklevel=2,
-            )
-        if fault and fault.step:
-            raise ValueError(_MESSAGES[fault.name].format(fault.step.where()))
-        self._check_output(out, other_out, is_loss)
-        pairs = zip(jax.tree.leaves(aux), jax.tree.leaves(other_aux), strict=False)
-        return [
-            tuple(i for i, sizes in enumerate(zip(a.shape, b.shape, strict=True)) if sizes == SIZES) for a, b in pairs
-        ]
-
-    def _check_output(self, out: Any, other: Any, is_loss: bool) -> None:
-        shape = ["B" if pair == SIZES else str(pair[0]) for pair in zip(out.shape, other.shape, strict=True)]
-        returned = f"The function returned shape [{', '.join(shape)}] for "
-        returned += "a batch of B" if self.how.keep_batch_dim else "one example"
-        if is_loss and [n for n in shape if n != "1"] not in ([], ["B"]):
-            raise ValueError(
-                f"{returned}, but a loss is a scalar or one value for each example. Sum or average over the other "
-                "axes, or use perex.jacobian for the gradient of each output. "
-                + (_ONE_EXAMPLE if self.how.keep_batch_dim else _LABELS)
-            )
-        if not is_loss and self.how.keep_batch_dim and (shape[:1] != ["B"] or out.shape[1:] != other.shape[1:]):
-            raise ValueError(f"{returned}, but this transform needs [B, ...], one output for each. {_ONE_EXAMPLE}")
 
 
 def check_real(out: Any) -> None:
@@ -215,9 +124,3 @@ def abstract(aval: Any, shape: tuple[int, ...], varying: frozenset[str]) -> jax.
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
     kind = jax.sharding.ManualAxisType(varying=varying)
     return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding, manual_axis_type=kind)
-
-
-def _kind(slot: Slot) -> list[str]:
-    if slot.is_key or (slot.batched and is_key(slot.value)):
-        return ["key"]
-    return ["data"] * slot.batched + ["parameter"] * slot.differentiated

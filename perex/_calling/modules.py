@@ -15,7 +15,7 @@ def _nnx() -> Any:
 
 def is_module(x: Any) -> bool:
     nnx = _nnx()
-    return nnx is not None and isinstance(x, (nnx.Module, nnx.Rngs, nnx.RngStream))
+    return nnx is not None and isinstance(x, nnx.Pytree)
 
 
 def is_diff_state(x: Any) -> bool:

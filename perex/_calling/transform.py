@@ -1,23 +1,30 @@
 """Turns a function and a job into the function that users call."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from perex._calling.call import Call, Convention
+from perex._calling.checks import check
 from perex._calling.job import Job
 from perex._calling.plan import Plan
 from perex._mesh import with_automatic_axes
-from perex._numerics import PyTree
+from perex._numerics import PyTree, usual_promotion
 from perex._tracing.program import constants
 
 _run_cached = jax.jit(lambda plan, *xs: plan.run(*xs), static_argnums=0)
 
+# For each function, the plans that passed `check`, so that un-jitted calls check once.
+_CHECKED: WeakKeyDictionary[Any, dict[int, list[tuple[int, ...]]]] = WeakKeyDictionary()
 
+
+@usual_promotion
 def compiled(plan: Any, *xs: PyTree) -> Any:
     """`plan.run(*xs)` under `jit`, which also drops the dense gradients that the cut left unused.
 
@@ -34,17 +41,19 @@ class Engine:
 
     def __init__(self, how: Convention, job: Job) -> None:
         self.how, self.job = how, job
-        self._checked: dict[Hashable, list[tuple[int, ...]]] = {}
+        self._checked = _CHECKED.setdefault(how.fun, {}) if isinstance(how.fun, FunctionType) else {}
 
     def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[tuple[int, ...]]]:
+        """The plan, and the batch axes of each leaf of the aux."""
         try:
             plan = Plan.of(call, self.job, key)
-        except Exception:
-            call.check(is_loss=self.job.is_loss)  # usually knows the cause
+        except Exception as error:
+            check(call, is_loss=self.job.is_loss)  # usually knows the cause
+            error.add_note("perex differentiates the function on a batch of one. A bare .squeeze() drops that axis.")
             raise
-        seen = hash(plan)
+        seen = hash((plan, self.how.keep_batch_dim, call.arguments.settings()))
         if seen not in self._checked:
-            self._checked[seen] = call.check(is_loss=self.job.is_loss)
+            self._checked[seen] = check(call, is_loss=self.job.is_loss)
         return plan, self._checked[seen]
 
     def __call__(

@@ -60,6 +60,13 @@ class Rows(Form):
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         return rows(self.ids)
 
+    def renumbered(self, old: range, new: range, height: int) -> Self:
+        """Moves the rows `old` to `new` in a table of `height`, and drops the others."""
+        number, rest = jnp.divmod(self.ids - old.start, old.step)
+        kept = (rest == 0) & (number >= 0) & (number < len(old))
+        ids = jnp.where(kept, new.start + number * new.step, height)
+        return replace(self, ids=ids, right=jnp.where(kept[..., None], self.right, 0), height=height)
+
     def unique(self) -> Self:
         """The same matrices, with no id twice."""
         if self.positions > _FEW_IDS:

@@ -94,6 +94,11 @@ class Term:
             role, lambda x: edit(x.reshape(*x.shape[:-1], *share)).reshape(*x.shape[:-1], -1)
         )
 
+    def _rows_along(self, axis: int) -> Rows | None:
+        """The form, if its ids run along exactly this axis."""
+        form = self.form
+        return form if isinstance(form, Rows) and self.layout.runs_by_axis()[axis] == [("m", form.height)] else None
+
     def _with(self, form: Form, layout: Layout, edit_shared: Callable[[Array], Array]) -> "Term":
         return Term(form, layout, None if self.shared is None else edit_shared(self.shared))
 
@@ -134,7 +139,10 @@ class Term:
         def edit(x: Array) -> Array:
             return pick(x, axis - len(self.layout.shape), inside)
 
-        form = self._edited(self.layout.role_of([axis]), edit)
+        if rows := self._rows_along(axis):
+            form: Form = rows.renumbered(inside, range(len(inside)), len(inside))
+        else:
+            form = self._edited(self.layout.role_of([axis]), edit)
         return self._with(form, self.layout.resized(axis, outside, len(part)), edit)
 
     def multiply(self, x: Array, *, shared: bool) -> "Term":
@@ -237,7 +245,9 @@ class Term:
         def edit(x: Array) -> Array:
             return spread(x, axis - len(self.layout.shape), part, length)
 
-        return self._with(self._edited(role, edit), self.layout.resized(axis, range(length), length), edit)
+        rows = self._rows_along(axis)
+        form = rows.renumbered(range(len(part)), part, length) if rows else self._edited(role, edit)
+        return self._with(form, self.layout.resized(axis, range(length), length), edit)
 
 
 def _places(within: range, values: Sequence[int]) -> range:

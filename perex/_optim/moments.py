@@ -53,11 +53,11 @@ def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> op
         batch = moments(updates)
         step, inner_state = inner.update(in_own_dtype(batch.mean, updates), state.inner, params, **extra)
         counted = batch.count > 1
-        count = state.count + counted
-        share = (1 - decay) / (1 - decay ** jnp.maximum(count, 1))
+        count = state.count + counted.astype(jnp.int32)
+        share = (1 - decay) / (1 - decay ** jnp.maximum(count, 1).astype(state.noise.dtype))
 
         def blend(old: Array, new: Array) -> Array:
-            return jnp.where(counted, old + share * (new - old), old).astype(old.dtype)
+            return jnp.where(counted, old + share.astype(old.dtype) * (new - old), old).astype(old.dtype)
 
         old = state.mean, state.variance, state.noise, state.signal
         mean, variance, noise, signal = jax.tree.map(
@@ -72,4 +72,4 @@ def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> op
 
 
 def _ratio(a: Array, b: Array) -> Array:
-    return jnp.where(a == 0, 0, a / b)
+    return a / jnp.where(a == 0, 1, b)

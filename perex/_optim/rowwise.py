@@ -10,12 +10,23 @@ import optax
 from perex._forms.sparse_rows import is_sparse
 from perex._numerics import PyTree
 from perex._tracing.graph import Step
-from perex._tracing.growth import RANDOM, Facts, Unaligned, extend, facts, find, growing_axes, join, propagate
+from perex._tracing.growth import (
+    RANDOM,
+    Facts,
+    Unaligned,
+    constants_differ,
+    extend,
+    facts,
+    find,
+    growing_axes,
+    join,
+    propagate,
+)
 
 # These act row by row, but hold a row's gradient back for a step at which it may not be touched.
 _DELAYING = (optax.MultiStepsState, optax.ApplyEvery, optax.LookaheadState)
 _FAMILIAR = {
-    "FactoredState": "Adafactor", "scale_by_trust_ratio": "LAMB or LARS", "MultiStepsState": "MultiSteps",
+    "FactoredState": "Adafactor", "scale_by_trust_ratio": "LAMB, LARS or Fromage", "MultiStepsState": "MultiSteps",
     "ApplyEvery": "apply_every", "MuonState": "Muon", "ScaleBySM3State": "SM3",
 }  # fmt: skip
 
@@ -41,12 +52,12 @@ def _state_names(state: PyTree, holding: Any = None) -> list[str]:
     return [name for name in names if name not in ("EmptyState", "MaskedNode")]
 
 
-def _with_rows(updates: PyTree, first: int, tree: PyTree) -> PyTree:
-    """The types of `tree`, like params, with another number of rows in each table: first, first + 1, ..."""
+def _with_rows(updates: PyTree, heights: list[int], tree: PyTree) -> PyTree:
+    """The types of `tree`, like params, with these numbers of rows in the tables."""
     gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
     return structure.unflatten(
-        jax.ShapeDtypeStruct((first + i, *g.shape[1:]) if is_sparse(g) else g.shape, x.dtype)
-        for i, (g, x) in enumerate(zip(gradients, structure.flatten_up_to(tree), strict=True))
+        jax.ShapeDtypeStruct((height, *g.shape[1:]) if is_sparse(g) else g.shape, x.dtype)
+        for height, g, x in zip(heights, gradients, structure.flatten_up_to(tree), strict=True)
     )
 
 
@@ -55,7 +66,8 @@ def state_tables(
 ) -> list[int | None]:
     """For each array of `state`, the leaf of `updates` whose rows it has, if any.
 
-    `tx` is traced with tables of two other heights; what belongs to a table follows its height.
+    Table i is made i + 1 rows taller, and what belongs to it grows by as much. The update must then
+    be the same program on those tables as on the touched rows.
     """
     gradients, arrays = jax.tree.leaves(updates, is_leaf=is_sparse), jax.tree.leaves(state)
     delaying = [
@@ -63,40 +75,43 @@ def state_tables(
     ]
     for node in delaying:
         _refuse([type(node).__name__], "it accumulates over steps, and a row may be untouched when its turn comes")
-    heights = 1009, 2003
-    weights = [_with_rows(updates, n, updates if params is None else params) for n in heights]
-    small, large = (jax.tree.leaves(jax.eval_shape(tx.init, w)) for w in weights)
-    if len(small) != len(arrays):
+    touched = [len(g.rows) if is_sparse(g) else 0 for g in gradients]
+    taller = [g.shape[0] + i + 1 if is_sparse(g) else 0 for i, g in enumerate(gradients)]
+    like = updates if params is None else params
+    grown = jax.tree.leaves(jax.eval_shape(tx.init, _with_rows(updates, taller, like)))
+    if len(grown) != len(arrays):
         raise ValueError(
             "The optimizer's state does not match these gradients. Make it with init, from the same parameters."
         )
     tables: list[int | None] = []
-    for a, b, x in zip(small, large, arrays, strict=True):
-        i = a.shape[0] - heights[0] if a.shape != b.shape else None
-        fits = i is None or (
-            0 <= i < len(gradients) and a.shape[1:] == b.shape[1:] and np.shape(x) == gradients[i].shape
-        )
-        if not fits or (i is None and a.shape != np.shape(x)):
+    for new, x in zip(grown, arrays, strict=True):
+        i = None if new.shape == np.shape(x) else new.shape[0] - len(x) - 1
+        if i is not None and not (
+            0 <= i < len(gradients) and x.shape == gradients[i].shape == (len(x), *new.shape[1:])
+        ):
             _refuse(_state_names(state, x)[-1:], "its state is not one value for each entry of the table")
         tables.append(i)
 
-    def trace(n: int, types: list[Any], w: PyTree) -> Any:
-        types = [jax.ShapeDtypeStruct(t.shape, x.dtype) for t, x in zip(types, arrays, strict=True)]
-        inputs = (
-            _with_rows(updates, n, updates),
-            jax.tree.structure(state).unflatten(types),
-            None if params is None else w,
+    def trace(heights: list[int]) -> Any:
+        types = (
+            x if i is None else jax.ShapeDtypeStruct((heights[i], *x.shape[1:]), x.dtype)
+            for i, x in zip(tables, arrays, strict=True)
         )
+        weights = None if params is None else _with_rows(updates, heights, params)
+        inputs = _with_rows(updates, heights, updates), jax.tree.structure(state).unflatten(types), weights
         return jax.make_jaxpr(lambda xs, more: tx.update(*xs, **more))(inputs, extra)
 
     marks = [facts("gradient") if is_sparse(g) else facts() for g in gradients]
     marks += [facts() if i is None else facts("stored") for i in tables]
     marks += [] if params is None else [facts("stored") if is_sparse(g) else facts() for g in gradients]
     marks += [facts()] * len(jax.tree.leaves(extra))
+    whole = trace(taller)
     try:
-        known = join(*propagate(list(map(trace, heights, (small, large), weights)), marks, _judge))
-    except Unaligned:
-        _refuse(_state_names(state), "it takes different steps for tables of different sizes")
+        known = join(*propagate((trace(touched), whole), marks, _judge))
+    except (Unaligned, ValueError):
+        _refuse(
+            _state_names(state), "it treats tables of different heights differently (label them by name, not shape)"
+        )
     for name, why in _REASONS.items():
         if (fault := find(known, name)) and fault.step:
             familiar = [name for name in _state_names(state) if name in _FAMILIAR]
@@ -106,16 +121,15 @@ def state_tables(
 
 _REASONS = {
     "whole": "it takes a statistic over all rows of the table",
-    "height": "it depends on the number of rows",
+    "height": "it depends on the number of rows, in its formula or in a mask or label chosen by shape",
     "noise": "it draws noise for every row",
 }
 
 
 def _judge(a: Step, b: Step, inputs: list[Facts]) -> Facts:
     known, grows = join(*inputs), growing_axes(a.outputs[0], b.outputs[0])
-    for x, y in zip(a.inputs, b.inputs, strict=True):
-        if x.constant is not None and not x.shape and not np.array_equal(x.constant, y.constant, equal_nan=True):
-            return extend(known, "height", a)
+    if constants_differ(a, b):
+        return extend(known, "height", a)
     if a.primitive in RANDOM and grows:
         return extend(known, "noise", a)
     pools = not grows and any(map(growing_axes, a.inputs, b.inputs))

@@ -18,7 +18,7 @@ from perex._numerics import PyTree, einsum, keep
 from perex._stats import basic
 from perex._stats.gram import gram_of_leaves, shifted
 from perex._stats.moments import mean_of_squares, moments
-from perex._stats.trees import flatten, like_params, statistic, total
+from perex._stats.trees import as_matrix, flatten, like_params, statistic, total
 
 MOST_DENSE_ENTRIES = 2**28
 
@@ -72,11 +72,6 @@ class CrossCovariance(Summary):
         """The product with `v`, which is like the (second function's) parameters."""
         return basic.sum(self.left, self._weights(basic.dot(self._other, v)) / jnp.maximum(self.count, 1))
 
-    def _rows(self, leaves: list[Factored]) -> Array:
-        return self._weights(
-            jnp.concatenate([x.wide().reshape(x.shape[0], math.prod(x.leaf_shape)) for x in leaves], 1)
-        )
-
     @statistic
     def diag(self) -> PyTree:
         """The diagonal, like params."""
@@ -109,7 +104,7 @@ class CrossCovariance(Summary):
                 f"limit of {MOST_DENSE_ENTRIES:,} entries. Use mv, diag, trace, solve or eigh, which never form it, "
                 "or take the covariance of one layer with perex.stats.covariance."
             )
-        left, right = (self._rows(flatten(g)[0]) for g in (self.left, self._other))
+        left, right = (self._weights(as_matrix(flatten(g)[0])) for g in (self.left, self._other))
         return einsum("ip,iq->pq", left, right.conj()) / jnp.maximum(self.count, 1)
 
     def _summary(self) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """Inner products between all pairs of examples."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -13,7 +12,7 @@ from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, einsum, first_where, wide_dtype
 from perex._stats.inner import inner, pairable
-from perex._stats.trees import flatten, statistic, total
+from perex._stats.trees import as_matrix, flatten, statistic, total
 
 # Writing and reading one number takes about as long as this many multiply-adds.
 _MEMORY_COST = 40
@@ -22,7 +21,7 @@ _MEMORY_COST = 40
 def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factored, Factored]]) -> Array:
     """A few rows of the result at a time, for all these leaves, so that their sum stays in the cache."""
     mine, theirs = zip(*factored, *small, strict=True)
-    flat = [_matrix(side) for side in zip(*small, strict=True)]
+    flat = [as_matrix(side) for side in zip(*small, strict=True)]
 
     def pair(xs: Terms, ys: Terms) -> Array:
         return total(inner(x, y) for x in xs for y in ys)
@@ -59,13 +58,9 @@ def _entries(term: Term) -> int:
     return term.layout.size("k") * term.layout.size("m") * term.layout.size("n")
 
 
-def _matrix(leaves: Sequence[Factored]) -> Array:
-    return jnp.concatenate([leaf.wide().reshape(leaf.shape[0], -1) for leaf in leaves], 1)
-
-
 def _product(a: Factored, b: Factored | None) -> Array:
-    x = _matrix([a])
-    return einsum("ip,jp->ij", x.conj(), x if b is None else _matrix([b]))
+    x = as_matrix([a])
+    return einsum("ip,jp->ij", x.conj(), x if b is None else as_matrix([b]))
 
 
 @jax.jit

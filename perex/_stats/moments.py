@@ -12,7 +12,7 @@ from perex._display import summary_html, summary_text
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.rows import Rows
 from perex._forms.sums import Terms
-from perex._numerics import PyTree, abs2, keep, sum_leading, wide_dtype
+from perex._numerics import PyTree, abs2, keep, sum_leading, usual_promotion, wide_dtype
 from perex._stats.redo import redo_if
 from perex._stats.trees import flatten, statistic, total
 
@@ -41,11 +41,13 @@ class Moments(NamedTuple):
         noise, signal = self.noise_and_signal()
         return noise / signal
 
+    @usual_promotion
     def noise_and_signal(self) -> tuple[Array, Array]:
         """Unbiased estimates of tr Σ and ‖G‖²."""
         spread = total(x.sum() for x in jax.tree.leaves(self.variance)) / (self.count - 1)
         return spread * self.count, total(abs2(x).sum() for x in jax.tree.leaves(self.mean)) - spread
 
+    @usual_promotion
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of examples together."""
         n = self.count + other.count

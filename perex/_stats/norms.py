@@ -18,10 +18,11 @@ from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
 from perex._stats.inner import all_pairable, inner
 from perex._stats.redo import redo_if
-from perex._stats.trees import flatten, statistic, total
+from perex._stats.trees import as_matrix, flatten, statistic, total
 
 # The relative rounding error in a squared norm past which it is computed again, by multiplying out.
 _MOST_ERROR = 2e-4
+_SMALL_BYTES = 8192
 
 
 class SquaredNorms(NamedTuple):
@@ -80,12 +81,19 @@ def _may_cancel(leaf: Factored) -> bool:
     return leaf.shape[0] > 0 and uses_factors(leaf.terms) and (overlapping or any(t.form.cancels for t in leaf.terms))
 
 
+def _with_vectors_joined(leaves: list[Factored]) -> list[Factored]:
+    """Takes biases and other small dense leaves as one, which saves several kernels for each."""
+    small = [x for x in leaves if x.example_bytes <= _SMALL_BYTES and [t.form.name for t in x.terms] == ["dense"]]
+    return [*(x for x in leaves if x not in small), Factored.of(as_matrix(small))] if len(small) > 1 else leaves
+
+
 def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
     """For each group of leaves, `[groups, B]`.
 
     All leaves go through each step together, as one array: XLA would otherwise copy the arithmetic on
     every leaf's norm into every kernel that uses their sum.
     """
+    groups = list(map(_with_vectors_joined, groups))
     leaves = [leaf for group in groups for leaf in group]
     member = np.repeat(np.eye(len(groups), dtype=bool), list(map(len, groups)), 1)[..., None]
     risky = np.flatnonzero(list(map(_may_cancel, leaves)))

@@ -1,6 +1,7 @@
 """Takes in the trees that users pass to statistics."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ from perex._display import path_name
 from perex._forms.factored import Factored, is_factored
 from perex._forms.sparse_rows import is_sparse
 from perex._mesh import with_automatic_axes
-from perex._numerics import PyTree
+from perex._numerics import PyTree, usual_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,7 +23,7 @@ _SOURCE = "Pass the result of perex.factored_grad or perex.per_example_grad, not
 
 def statistic(fun: F, *static: str) -> F:
     """Compiles `fun`, so that an un-jitted call is quick, and lets it take any sharding."""
-    return cast(F, functools.wraps(fun)(with_automatic_axes(jax.jit(fun, static_argnames=static))))
+    return cast(F, functools.wraps(fun)(with_automatic_axes(jax.jit(usual_promotion(fun), static_argnames=static))))
 
 
 def flatten(g: PyTree) -> tuple[list[Factored], Any]:
@@ -56,6 +57,11 @@ def like_params(v: PyTree, leaves: list[Factored], structure: Any, name: str = "
             )
         vectors.append(jnp.asarray(found[path]))
     return vectors
+
+
+def as_matrix(leaves: Iterable[Factored]) -> Array:
+    """The gradients multiplied out, `[B, P]`."""
+    return jnp.concatenate([x.wide().reshape(x.shape[0], math.prod(x.leaf_shape)) for x in leaves], 1)
 
 
 def total(parts: Iterable[Array]) -> Array:

@@ -1,4 +1,4 @@
-"""Rewrites steps that XLA runs well at the top level of a program, but badly inside a loop."""
+"""Rewrites steps that XLA or JAX handles well in a plain gradient, but badly under a loop or `vmap`."""
 
 import math
 from collections.abc import Sequence
@@ -31,6 +31,8 @@ def bind_for_loops(step: Step, args: Sequence[Any]) -> list[Any]:
     a convolution in any other layout (every backward one) is 5 to 80 times slower. A depthwise one
     is slow in any layout, and becomes a sum of shifted products.
     """
+    if step.primitive.name == "ragged_dot_general":  # `vmap` has no rule for it
+        return jax.custom_batching.sequential_vmap(lambda *xs: step.bind(xs))(*args)
     if step.primitive is not prims.conv_general_dilated_p:
         return step.bind(args)
     (x_batch, x_in, *x_space), (w_out, w_in, *w_space), (y_batch, y_out, *y_space) = step.params["dimension_numbers"]

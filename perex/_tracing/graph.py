@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
@@ -16,6 +17,7 @@ from jax.extend.core import primitives as prims
 from perex._tracing.compat import opened, scan_counts
 
 _INTERNAL = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+KNOWN = (int, float, complex, np.generic, np.ndarray)  # constants whose value can be read while tracing
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 

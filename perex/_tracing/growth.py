@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jax import lax
 from jax.extend.core import primitives as prims
 
 from perex._tracing.compat import scan_counts
-from perex._tracing.graph import Graph, Step, Value, inline
+from perex._tracing.graph import KNOWN, Graph, Step, Value, inline
 
 
 class Fact(NamedTuple):
@@ -41,6 +42,12 @@ def extend(known: Facts, name: str, step: Step | None) -> Facts:
 
 def growing_axes(a: Value, b: Value) -> list[int]:
     return [i for i, (m, n) in enumerate(zip(a.shape, b.shape, strict=False)) if m != n]
+
+
+def constants_differ(a: Step, b: Step) -> bool:
+    """Whether a size has been written into the step, as it is into a mean."""
+    scalars = [(x.constant, y.constant) for x, y in zip(a.inputs, b.inputs, strict=True) if not x.shape]
+    return any(isinstance(x, KNOWN) and not np.array_equal(x, y, equal_nan=True) for x, y in scalars)
 
 
 def propagate(jaxprs: Sequence[object], inputs: Sequence[Facts], judge: Judge) -> list[Facts]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as prims
@@ -20,7 +19,7 @@ from perex._forms.sums import Terms, compact, materialise, tidy
 from perex._forms.term import Term
 from perex._mesh import manual_axes, vary
 from perex._tracing.canonical import bind_for_loops
-from perex._tracing.graph import Graph, Step, Value
+from perex._tracing.graph import KNOWN, Graph, Step, Value
 
 
 class Rule(NamedTuple):
@@ -87,8 +86,7 @@ class Interpreter:
         return isinstance(self.env.get(v), tuple)
 
     def is_zero(self, v: Value) -> bool:
-        known = isinstance(v.constant, (int, float, complex, np.generic, np.ndarray))
-        return v in self.zeros or (known and not v.shape and v.constant == 0)
+        return v in self.zeros or (isinstance(v.constant, KNOWN) and not v.shape and v.constant == 0)
 
     def array(self, v: Value) -> Any:
         if not self.is_factored(v):

@@ -9,14 +9,27 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives as prims
 
 from perex._tracing.compat import scan_counts
 from perex._tracing.graph import Step, inline
-from perex._tracing.growth import RANDOM, SIZES, Fact, Facts, extend, facts, find, growing_axes, join, propagate
+from perex._tracing.growth import (
+    RANDOM,
+    SIZES,
+    Fact,
+    Facts,
+    constants_differ,
+    extend,
+    facts,
+    find,
+    growing_axes,
+    join,
+    propagate,
+)
 
-FAULTS = ("mixes", "pairs", "picks", "reorders", "slices", "random")
+FAULTS = ("mixes", "statistic", "pairs", "picks", "reorders", "slices", "labels", "random")
 
 _POOLS = {
     prims.reduce_sum_p, prims.reduce_max_p, prims.reduce_min_p, prims.reduce_prod_p, prims.reduce_and_p,
@@ -30,35 +43,87 @@ _KEEPS_SCALE = {
 _CUMULATIVE = {prims.cumsum_p, prims.cumprod_p, prims.cummax_p, prims.cummin_p, prims.cumlogsumexp_p}
 
 
-def first_fault(jaxprs: Sequence[Any], inputs: Sequence[Facts], axis_name: Any, *, one_example: bool) -> Fact | None:
-    """A fault that reaches the first output. Inputs are marked "data", "key" or "parameter"."""
-    known = propagate(jaxprs, inputs, partial(_judge, axis_name=axis_name, one_example=one_example))[0]
+_NONLINEAR = {
+    prims.integer_pow_p, prims.pow_p, prims.square_p, prims.sqrt_p, prims.rsqrt_p, prims.log_p, prims.exp_p, prims.abs_p
+}  # fmt: skip
+_WINDOWS = {prims.reduce_window_sum_p, prims.reduce_window_max_p, prims.reduce_window_min_p, prims.reduce_window_p}
+
+
+def analyse(jaxprs: Sequence[Any], inputs: Sequence[Facts], axis_name: Any, *, alone_in: int | None) -> list[Facts]:
+    """What is known of each output, from inputs marked "data", "key", "parameter" or "keyword".
+
+    `alone_in` is the batch's size if the function takes one example, so that no shape grows.
+    """
+    return propagate(jaxprs, inputs, partial(_judge, axis_name=axis_name, alone_in=alone_in))
+
+
+def first_fault(known: Facts) -> Fact | None:
     return next(filter(None, (find(known, name) for name in FAULTS)), None)
 
 
-def _judge(a: Step, b: Step, inputs: list[Facts], axis_name: Any, one_example: bool) -> Facts:
+def counts_examples(known: Facts) -> bool:
+    """Whether a value changes with the size of the batch, though not with its data."""
+    return bool(find(known, "size")) and not (find(known, "data") or find(known, "collective"))
+
+
+def _judge(a: Step, b: Step, inputs: list[Facts], axis_name: Any, alone_in: int | None) -> Facts:
     known, grows = join(*inputs), growing_axes(a.outputs[0], b.outputs[0])
     grown = [growing_axes(x, y) for x, y in zip(a.inputs, b.inputs, strict=True)]
+    if a.primitive is prims.stop_gradient_p or not jnp.issubdtype(a.outputs[0].aval.dtype, jnp.inexact):
+        known = _without(known, "parameter", "smooth")
     if axis_name is not None and axis_name in _named_axes(a):
-        return _without(known, "data", "pooled", "scaled") | facts("collective")
+        return _without(known, "data", "pooled", "smooth", "scaled") | facts("collective")
+    if a.primitive in RANDOM and (grows or alone_in) and not (find(inputs[0], "key") or find(inputs[0], "data")):
+        return extend(known, "random", a)
     if not find(known, "data"):
-        if a.primitive in RANDOM and (grows or one_example) and not find(known, "key"):
-            return extend(known, "random", a)
-        if a.primitive in (prims.slice_p, prims.dynamic_slice_p) and grows and not grown[0]:
-            return extend(known, "slices", a)
-        return known
+        return _without_data(a, b, known, grows, grown)
+    if alone_in and _broadcasts_labels(a, inputs, alone_in):
+        return extend(known, "labels", a)
     if not grows:
         if not any(axes and find(x, "data") for axes, x in zip(grown, inputs, strict=True)):
-            return known
-        return extend(_without(known, "scaled"), "pooled" if a.primitive in _POOLS else "picks", a)
-    if pooled := find(known, "pooled"):
-        return extend(_without(known, "pooled"), "scaled" if _rescales(a, inputs) else "mixes", pooled.step)
+            return extend(known, "statistic", a) if _bends_statistic(a, inputs) else known
+        if a.primitive not in _POOLS:
+            return extend(known, "picks", a)
+        pooled = extend(_without(known, "scaled"), "pooled", a)
+        return extend(pooled, "smooth", a) if find(known, "parameter") else pooled
+    if a.primitive.name == "ragged_dot_general":  # the sizes of the groups only say where each token is
+        return _without(known, "pooled")
+    if pooled_at := find(known, "pooled"):
+        return extend(_without(known, "pooled"), "scaled" if _rescales(a, inputs) else "mixes", pooled_at.step)
     if (scaled := find(known, "scaled")) and not _keeps_scale(a, inputs):
         return extend(known, "mixes", scaled.step)
     small, large = (math.prod(step.outputs[0].shape) for step in (a, b))
     if small and large * SIZES[0] ** 2 == small * SIZES[1] ** 2 and not find(known, "collective"):
         return extend(known, "pairs", a)
     return extend(known, "reorders", a) if _reorders(a, inputs, grown, grows) else known
+
+
+def _without_data(a: Step, b: Step, known: Facts, grows: list[int], grown: list[list[int]]) -> Facts:
+    if grows and a.primitive is prims.iota_p:
+        return facts("position")
+    cuts = a.primitive in (prims.slice_p, prims.dynamic_slice_p)
+    indexes = a.primitive is prims.gather_p and find(known, "position") and not find(known, "parameter")
+    if grows and (cuts or indexes) and not grown[0]:
+        return extend(known, "slices", a)
+    return extend(known, "size", a) if constants_differ(a, b) or (any(grown) and not grows) else known
+
+
+def _broadcasts_labels(step: Step, inputs: list[Facts], size: int) -> bool:
+    """Whether one example meets a shared array that has an entry for each example of the batch."""
+    if size == 1 or step.primitive not in (prims.sub_p, prims.add_p, prims.mul_p, prims.eq_p):
+        return False
+    (shared, tags), (own, _) = sorted(zip(step.inputs, inputs, strict=True), key=lambda x: bool(find(x[1], "data")))
+    given = find(tags, "keyword") or (shared.constant is not None and step.primitive is prims.sub_p)
+    is_shared = not (find(tags, "data") or find(tags, "parameter"))
+    return bool(given) and is_shared and shared.shape[:1] == (size,) and own.shape[:1] in ((), (1,))
+
+
+def _bends_statistic(step: Step, inputs: list[Facts]) -> bool:
+    """Whether the loss is more than a function of one sum over examples, as Dice and Barlow Twins are."""
+    smooth = [i for i, known in enumerate(inputs) if find(known, "smooth")]
+    if step.primitive in (prims.mul_p, prims.div_p, prims.dot_general_p):
+        return len(smooth) == 2
+    return step.primitive in _NONLINEAR and 0 in smooth and math.prod(step.inputs[0].shape) > 1
 
 
 def _without(known: Facts, *names: str) -> Facts:
@@ -100,10 +165,20 @@ def _reorders(step: Step, inputs: list[Facts], grown: list[list[int]], grows: li
     if primitive is lax.split_p:
         return p["axis"] in examples
     if primitive is prims.gather_p:
-        chosen = bool(find(inputs[0], "data") and (find(inputs[1], "data") or find(inputs[1], "key")))
-        return chosen and list(p["dimension_numbers"].start_index_map) == examples
+        return bool(find(inputs[0], "data")) and list(p["dimension_numbers"].start_index_map) == examples
+    if primitive is prims.scatter_add_p:
+        return bool(find(inputs[1], "data")) and list(p["dimension_numbers"].scatter_dims_to_operand_dims) == examples
+    if primitive in _WINDOWS:
+        return any(p["window_dimensions"][axis] > 1 for axis in examples)
+    if primitive is prims.conv_general_dilated_p:
+        return any(axis in examples for axis in p["dimension_numbers"].lhs_spec[2:])
+    if primitive is prims.fft_p:
+        return any(axis >= len(step.inputs[0].shape) - len(p["fft_lengths"]) for axis in examples)
     if primitive is prims.scan_p:  # over the examples; others are followed into their bodies
         body, (n_consts, n_carry) = inline(p["jaxpr"]), scan_counts(p)
+        batches = [bool(axes and find(known, "data")) for axes, known in zip(grown, inputs, strict=True)]
+        if any(batches[:n_consts]) and any(batches[n_consts + n_carry :]):
+            return True  # each example is set against the whole batch
         seen = body.dependents(body.inputs[n_consts + n_carry :])
         history = [v for v, out in zip(body.inputs[n_consts:], body.outputs[:n_carry], strict=False) if out in seen]
         return body.outputs[p.get("output", 0)] in body.dependents(history)

@@ -6,9 +6,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
 from perex._calling.arguments import Arguments
-from perex._calling.batch import mark_batch
+from perex._calling.batch import looks_like_key, mark_batch
 from perex._calling.modules import is_module
 from perex._chunks import add
 from perex._numerics import PyTree, is_key
@@ -28,18 +29,15 @@ _MERGE: dict[str, Callable[[PyTree, PyTree, float], PyTree]] = {
 }
 
 
-def _is_stream(x: Any) -> bool:
-    return (is_key(x) and not x.ndim) or (np.shape(x) == (2,) and getattr(x, "dtype", None) == jnp.uint32)
-
-
 def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int, int]]:
     """Cuts and pads every batch to the size of the first. Yields it, that size, and how many are real."""
     size = 0
     for batch in batches:
         args = tuple(batch) if isinstance(batch, (tuple, list)) and not hasattr(batch, "_fields") else (batch,)
         arguments = Arguments((0.0, *args), {}, 0)
+        lengths = {np.shape(slot.value)[:1] for slot in arguments.slots if not looks_like_key(slot.value)}
         for slot in arguments.slots:
-            slot.is_key = is_key(slot.value) and not slot.value.ndim
+            slot.is_key = looks_like_key(slot.value) and (is_key(slot.value) or (2,) not in lengths)
         count = mark_batch(arguments, list(range(1, len(args) + 1)))
         size = size or count
         for start in range(0, count, size or 1):
@@ -77,8 +75,6 @@ def accumulate(
         >>> int(m.count), float(m.mean)
         (3, 3.0)
     """
-    from tqdm.auto import tqdm  # slow to import, and used only here
-
     kind = combine or getattr(fn, "perex_combine", None)
     if kind not in (*_MERGE, "concatenate"):
         raise ValueError(
@@ -96,7 +92,7 @@ def accumulate(
     )
     for number, (args, size, real) in enumerate(_even_batches(shown)):
         fresh = jax.tree.map(
-            lambda x, n=number: jax.random.fold_in(x, n) if not is_module(x) and _is_stream(x) else x,
+            lambda x, n=number: jax.random.fold_in(x, n) if looks_like_key(x) else x,
             kwargs,
             is_leaf=is_module,
         )

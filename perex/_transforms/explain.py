@@ -17,6 +17,7 @@ from perex._forms.shared import Shared
 from perex._forms.sparse_rows import is_sparse
 from perex._forms.sums import Terms, notes
 from perex._mesh import with_automatic_axes
+from perex._numerics import usual_promotion
 from perex._stats.norms import uses_factors
 from perex._tracing.program import constants
 from perex._transforms.gradients import Function
@@ -79,6 +80,7 @@ def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
     form, reason = found["origin"] or "zero", found["reason"]
     if all(term.form.name == "dense" for term in terms):
         method = "stored whole" if terms else "none"
+        reason = "" if size == max(like.shape, default=1) else reason  # a vector has no factors to lose
         reason = reason or ("no larger than its factors" if terms else "the loss does not use it")
     elif uses_factors(terms):
         method = "Gram matrix" if any(term.form.positions > 1 for term in terms) else "factor norms"
@@ -107,7 +109,7 @@ def _per_example(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any])
     @with_automatic_axes
     def trace(_: list[Any]) -> None:
         plan, _axes = Engine(how, Job()).plan(call)
-        found.extend([plan, plan.program()])
+        found.extend([plan, usual_promotion(plan.program)()])
 
     trace([slot.value for slot in call.slots])
     plan, program = found
@@ -120,6 +122,7 @@ def _per_example(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _sparse(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     arguments = Arguments(args, kwargs, how.argnums)
+    arguments.hold_numpy()
     arrays = [slot.value for slot in arguments.slots]
     plan = SparsePlan.of(how, arguments, arrays)
     all_terms = jax.eval_shape(lambda xs: plan.terms(xs)[0], [*constants(plan.jaxpr), *arrays])

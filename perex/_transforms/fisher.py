@@ -18,7 +18,7 @@ from perex._calling.job import Gradients, Job, each_seed_an_example
 from perex._calling.transform import Engine, named_after
 from perex._chunks import add, scan_chunks
 from perex._forms.factored import Factored
-from perex._numerics import PyTree, abs2, safe_sqrt, widen
+from perex._numerics import PyTree, abs2, safe_sqrt, usual_promotion, widen
 from perex._stats.moments import mean_of_squares
 from perex._transforms.gradients import Function
 
@@ -72,6 +72,7 @@ class _Fisher(Job):
         redundant = math.prod(output.shape[:-1]) if self.likelihood == "categorical" else 0
         return self.samples or output.size - redundant
 
+    @usual_promotion
     def objective(self, out: Array, seed: Array, key: Array | None) -> Array:
         z = widen(jax.lax.stop_gradient(out))
         if self.likelihood == "categorical" and (not z.ndim or z.shape[-1] < 2):

@@ -63,6 +63,7 @@ def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs, argnums)
+        arguments.hold_numpy()
 
         @with_automatic_axes
         def run(arrays: list[Any]) -> Any:
