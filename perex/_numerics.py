@@ -82,3 +82,18 @@ def mix_bits(x: Array) -> Array:
 
 def is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def check_number(name: str, value: Any, *, positive: bool = False, finite: bool = True) -> None:
+    """Checks a scalar setting, as far as its value is known."""
+    is_number = isinstance(value, (int, float, np.number, np.ndarray, jax.Array)) and not np.ndim(value)
+    if is_number and isinstance(value, jax.core.Tracer):
+        return
+    if not (is_number and (value > 0 if positive else value >= 0) and not (finite and np.isinf(value))):
+        kind = ("a finite " if finite else "a ") + ("positive number" if positive else "number ≥ 0")
+        raise ValueError(f"{name} must be {kind}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, remedy: str = "") -> None:
+    if not isinstance(value, (int, np.integer)) or value < 1:
+        raise ValueError(f"{name} must be a positive int; got {value!r}. {remedy}".rstrip())

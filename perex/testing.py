@@ -53,7 +53,8 @@ def check_grads(
     factored, names = [leaves[i] for i in range(len(wanted))], {i: path_name(path) for path, i in found}
     eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in factored)
     rtol = max(eps**0.5, 8 * eps) if rtol is None else rtol
-    got, got_norms, sums = basic.dense(factored), norms.norm(factored), [0.0] * len(wanted)
+    got, got_norms = basic.dense(factored), norms.norm(factored)
+    sums: list[Any] = [0.0] * len(wanted)
     keys = {slot: split_key(slot.value, call.size) for slot in call.slots if slot.is_key}
 
     def loss(primals: list[Array], values: list[Array]) -> Array:
@@ -78,7 +79,7 @@ def check_grads(
         if finite_differences:
             _check_slope(
                 lambda xs, v=values: value_and_grad(xs, v)[0], primals, expected, max(rtol, eps ** (1 / 3)), eps, i
-            )  # type: ignore[misc]
+            )
     for j, x in enumerate(basic.sum(factored)):
         _compare(x, sums[j], rtol * scale, f"The sum for {names[j]} differs from that of jax.grad")
 

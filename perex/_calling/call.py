@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from perex._calling.arguments import Arguments, Slot, as_tuple, position
 from perex._calling.batch import checked_mask, looks_like_key, mark_batch, mark_keys
 from perex._calling.modules import is_module
 from perex._mesh import manual_axes
+from perex._numerics import check_count
 from perex._tracing.explicit import trace
 from perex._tracing.program import axis_env
 
@@ -39,8 +39,8 @@ class Convention:
         if not callable(self.fun):
             raise TypeError(f"Expected a function such as loss(params, x, y), but got a {type(self.fun).__name__}.")
         size = self.microbatch_size
-        if size is not None and not (isinstance(size, (int, np.integer)) and size > 0):
-            raise ValueError(f"microbatch_size must be a positive int, or None to let perex choose; got {size!r}.")
+        if size is not None:
+            check_count("microbatch_size", size, "None lets perex choose.")
         if size is not None and self.axis_name is not None:
             raise ValueError("With axis_name the examples interact, so microbatch_size cannot split them. Drop one.")
 

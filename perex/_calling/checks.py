@@ -80,7 +80,8 @@ def _refuse(fault: Fact | None) -> None:
     if not (fault and fault.step):
         return
     # `lax.map(..., batch_size=)` cuts each size of batch in another place, which looks like picking.
-    if any(frame.function_name == "_batch_and_remainder" for frame in fault.step.eqn.source_info.traceback.frames):
+    stack = fault.step.eqn.source_info.traceback
+    if stack and any(frame.function_name == "_batch_and_remainder" for frame in stack.frames):
         raise Unaligned
     raise ValueError(_MESSAGES[fault.name].format(fault.step.where()))
 

@@ -55,7 +55,11 @@ class Plan:
                 swapped = dict(zip(places, primals, strict=True))
                 xs = [swapped.get(i, x) for i, x in enumerate(values)]
                 xs = [x[None] if slot.batched and how.keep_batch_dim else x for slot, x in zip(slots, xs, strict=True)]
-                out, aux, state = call.apply(xs)
+                try:
+                    out, aux, state = call.apply(xs)
+                except Exception as error:
+                    error.add_note("perex calls the function on a batch of one. A bare .squeeze() drops that axis.")
+                    raise
                 check_real(out)
                 shape = () if job.is_loss else out.shape[how.keep_batch_dim :]
                 return out.reshape(shape), (aux, state)

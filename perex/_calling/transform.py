@@ -47,9 +47,8 @@ class Engine:
         """The plan, and the batch axes of each leaf of the aux."""
         try:
             plan = Plan.of(call, self.job, key)
-        except Exception as error:
+        except Exception:
             check(call, is_loss=self.job.is_loss)  # usually knows the cause
-            error.add_note("perex differentiates the function on a batch of one. A bare .squeeze() drops that axis.")
             raise
         seen = hash((plan, self.how.keep_batch_dim, call.arguments.settings()))
         if seen not in self._checked:

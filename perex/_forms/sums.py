@@ -60,7 +60,7 @@ def compact(terms: Terms) -> Terms:
     return tuple(_multiplied_out(term) if term.cost >= math.prod(term.layout.block) else term for term in terms)
 
 
-def notes(terms: Sequence[Term]) -> dict[str, str]:
+def notes(terms: Sequence[Term]) -> dict[str, Any]:
     """What forms a sum came from, and why any of them is dense."""
     names = {name for t in terms for name in getattr(t.form, "origin", t.form.name).split(" + ")}
     reasons = (t.form.reason for t in terms if isinstance(t.form, Dense))

@@ -60,7 +60,7 @@ class Term:
     def squared(self) -> "Term | None":
         """The term whose entries are |G|², if there is one."""
         form = self.form.squared()
-        return form and Term(form, self.layout, None if self.shared is None else abs2(self.shared))
+        return None if form is None else self._with(form, self.layout, abs2)
 
     def conj(self) -> "Term":
         return jax.tree.map(jnp.conj, self)

@@ -15,7 +15,7 @@ from perex._stats.moments import moments
 class WithMomentsState(NamedTuple):
     """Running averages over the steps with two or more examples, corrected for their start at zero."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     mean: PyTree
     variance: PyTree  # within a batch, ddof 0
     snr: PyTree  # |mean|² / variance, entry by entry

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from perex._numerics import PyTree
+from perex._numerics import PyTree, check_number
 from perex._optim.common import check_per_example, in_own_dtype, rank_record
 from perex._stats import basic
-from perex._stats.covariance import check_damping, covariance
+from perex._stats.covariance import covariance
 from perex._stats.trees import flatten
 
 
 class NaturalGradientState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     rank: Array
 
 
@@ -32,7 +32,8 @@ def natural_gradient(
     Args:
         damping: λ > 0, or a schedule.
     """
-    check_damping(damping)
+    if not callable(damping):
+        check_number("damping", damping, positive=True)
 
     def init(params: PyTree) -> NaturalGradientState:
         return NaturalGradientState(jnp.zeros((), jnp.int32), rank_record(params))

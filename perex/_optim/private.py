@@ -10,22 +10,17 @@ import optax
 from jax import Array
 
 from perex._chunks import add
-from perex._numerics import PyTree, is_key, wide_dtype
+from perex._numerics import PyTree, check_count, check_number, is_key, wide_dtype
 from perex._optim.common import check_per_example, in_own_dtype, rank_record
 from perex._stats import basic, norms
 
 
 class PrivateState(NamedTuple):
     key: Array  # raw key data, which every checkpoint format can hold
-    count: Array  # the calls so far
+    count: Array  # type: ignore[assignment]  # the calls so far
     pending: PyTree  # the clipped sum of an unfinished logical batch; None without accumulation
     rank: Array
     inner: optax.OptState
-
-
-def _check(name: str, value: Any, *, zero_ok: bool) -> None:
-    if not isinstance(value, jax.core.Tracer) and not (np.isfinite(value) and (value > 0 or (zero_ok and value == 0))):
-        raise ValueError(f"{name} must be a finite number {'≥' if zero_ok else '>'} 0; got {value!r}.")
 
 
 def _noise(key: Array, like: Array) -> Array:
@@ -58,13 +53,11 @@ def private(
             updates; the last adds noise once and steps `tx`.
         axis_name: Inside `shard_map`, the mesh axis over which the batch is split.
     """
-    norms.check_max_norm(max_norm)
-    _check("noise_multiplier", noise_multiplier, zero_ok=True)
-    _check("expected_batch_size", expected_batch_size, zero_ok=False)
-    for limit in jax.tree.leaves(max_norm):
-        _check("max_norm", limit, zero_ok=True)
-    if not isinstance(accumulation_steps, (int, np.integer)) or accumulation_steps < 1:
-        raise ValueError(f"accumulation_steps must be a positive int; got {accumulation_steps!r}.")
+    for limit in jax.tree.leaves(max_norm) or [None]:
+        check_number("max_norm", limit)
+    check_number("noise_multiplier", noise_multiplier)
+    check_number("expected_batch_size", expected_batch_size, positive=True)
+    check_count("accumulation_steps", accumulation_steps)
     seed = jax.random.key(key) if isinstance(key, (int, np.integer)) else key
     seed = seed if is_key(seed) else jax.random.wrap_key_data(seed)
     inner = optax.with_extra_args_support(tx)
@@ -85,7 +78,7 @@ def private(
         count = state.count + 1
 
         def release(sums: PyTree) -> tuple[PyTree, optax.OptState]:
-            leaves, structure = jax.tree.flatten(sums)
+            leaves = jax.tree.leaves(sums)
             stream = jax.random.wrap_key_data(state.key, impl=jax.random.key_impl(seed))
             keys = jax.random.split(jax.random.fold_in(stream, count), len(leaves))
             scale = noise_multiplier * sum(limit**2 for limit in jax.tree.leaves(max_norm)) ** 0.5

@@ -1,9 +1,7 @@
 """Covariance matrices as operators on parameter trees."""
 
 import math
-import numbers
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,7 @@ from perex._chunks import chunk_size, map_chunks
 from perex._display import Summary, format_bytes
 from perex._forms.base import static
 from perex._forms.factored import Factored, scan_examples
-from perex._numerics import PyTree, einsum, keep
+from perex._numerics import PyTree, check_number, einsum, keep
 from perex._stats import basic
 from perex._stats.gram import gram_of_leaves, shifted
 from perex._stats.moments import mean_of_squares, moments
@@ -30,12 +28,6 @@ def _size(g: PyTree) -> int:
 def _centre(x: Array, valid: Array) -> Array:
     """Subtracts the mean over the valid examples, along axis 0."""
     return keep(valid, x - keep(valid, x).sum(0) / jnp.maximum(valid.sum(), 1))
-
-
-def check_damping(damping: Any) -> None:
-    known = isinstance(damping, (numbers.Real, np.ndarray, jax.Array)) and not isinstance(damping, jax.core.Tracer)
-    if known and (np.ndim(damping) or not damping > 0):
-        raise ValueError(f"damping must be a positive number, since the matrix has rank at most B; got {damping!r}.")
 
 
 @jax.tree_util.register_dataclass
@@ -138,15 +130,15 @@ class Covariance(CrossCovariance):
 
     def solve(self, v: PyTree, damping: float | Array) -> PyTree:
         """(C + damping · I)⁻¹ v, like params, from a B×B eigenproblem."""
-        check_damping(damping)
+        check_number("damping", damping, positive=True)
         return self._solve(v, damping)
 
     @statistic
-    def _solve(self, v: PyTree, damping: Array) -> PyTree:
+    def _solve(self, v: PyTree, damping: float | Array) -> PyTree:
         leaves, structure = flatten(self.left)
         span = self._span()
         # The part of v outside the span is divided by the damping, so project twice to leave nothing else in it.
-        rest, inside = like_params(v, leaves, structure), 0
+        rest, inside = like_params(v, leaves, structure), jnp.zeros_like(span.values)
         for _ in range(2):
             part = span.coordinates(rest)
             rest, inside = [r - x for r, x in zip(rest, span.combine(part), strict=True)], inside + part

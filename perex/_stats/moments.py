@@ -128,7 +128,8 @@ def _of_rows(leaf: Factored) -> Moments:
     """Each example either has a row, or is as far from the mean there as zero is."""
     (term,), n = leaf.terms, leaf.count
     size = jnp.maximum(n, 1)
-    rows: Rows = jax.vmap(Rows.unique)(term.form)
+    assert isinstance(term.form, Rows)
+    rows = jax.vmap(Rows.unique)(term.form)
     rows = Rows(rows.right, jnp.where(leaf.valid[:, None, None], rows.ids, rows.height), rows.height).fold()
     mean = rows.times(1 / size.astype(abs2(rows.right).dtype)).dense()
     hits = jnp.maximum(rows.read(replace(rows, right=jnp.ones_like(abs2(rows.right[..., :1]))).dense()), 1)

@@ -1,7 +1,6 @@
 """Norms, and clipping by them."""
 
 import itertools
-import numbers
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from perex._forms.factored import Factored, is_factored, scan_examples
 from perex._forms.outer import Outer
 from perex._forms.sums import Terms
 from perex._forms.term import Term
-from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
+from perex._numerics import PyTree, abs2, check_number, safe_sqrt, wide_dtype
 from perex._stats.inner import all_pairable, inner
 from perex._stats.redo import redo_if
 from perex._stats.trees import as_matrix, flatten, statistic, total
@@ -129,11 +128,8 @@ def norm(g: PyTree) -> Array:
 
 
 def check_max_norm(max_norm: PyTree) -> None:
-    limits = jax.tree.leaves(max_norm)
-    for limit in limits or [None]:
-        known = not isinstance(limit, jax.core.Tracer)
-        if not isinstance(limit, (numbers.Real, np.ndarray, jax.Array)) or np.ndim(limit) or (known and not limit >= 0):
-            raise ValueError(f"max_norm must be a number ≥ 0, or a pytree prefix of such numbers; got {limit!r}.")
+    for limit in jax.tree.leaves(max_norm) or [None]:
+        check_number("max_norm", limit, finite=False)
 
 
 def _groups(g: PyTree, max_norm: PyTree) -> list[tuple[Array, list[int]]]:

@@ -18,7 +18,7 @@ from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.layout import Layout
 from perex._forms.term import Term
-from perex._numerics import PyTree, einsum, mix_bits, wide_dtype, widen
+from perex._numerics import PyTree, check_count, einsum, mix_bits, wide_dtype, widen
 from perex._stats.trees import flatten, statistic, total
 
 _WORD = 32  # directions for each random word
@@ -130,6 +130,5 @@ def project(g: PyTree, key: Array, dim: int) -> Array:
 
     The same `key` gives the same projection for any batch of the same parameters.
     """
-    if not isinstance(dim, (int, np.integer)) or dim < 1:
-        raise ValueError(f"dim must be a positive Python int; got {dim!r}. Under jit, mark it static.")
+    check_count("dim", dim, "Under jit, mark it static.")
     return _compiled(g, key, dim=int(dim))

@@ -21,7 +21,7 @@ from perex._tracing.graph import Step, inline
 
 def trace(fun: Callable[..., Any], *args: Any, axis_env: Any = None) -> tuple[Any, Any]:
     """`jax.make_jaxpr(fun, return_shape=True)(*args)`."""
-    make = partial(jax.make_jaxpr, axis_env=axis_env, return_shape=True)
+    make: Any = partial(jax.make_jaxpr, axis_env=axis_env, return_shape=True)
     mesh = jax.sharding.get_abstract_mesh()
     try:
         return make(fun)(*args)

@@ -86,7 +86,7 @@ class Interpreter:
         return isinstance(self.env.get(v), tuple)
 
     def is_zero(self, v: Value) -> bool:
-        return v in self.zeros or (isinstance(v.constant, KNOWN) and not v.shape and v.constant == 0)
+        return v in self.zeros or (isinstance(v.constant, KNOWN) and not v.shape and bool(v.constant == 0))
 
     def array(self, v: Value) -> Any:
         if not self.is_factored(v):

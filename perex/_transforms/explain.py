@@ -57,9 +57,10 @@ class Explanation:
             size = f"{format_bytes(row.bytes)} / {format_bytes(row.dense_bytes)}"
             return [row.name, "×".join(map(str, row.shape)), row.form, row.method, flops, size, row.reason]
 
-        sums = (sum(column) for column in list(zip(*self.rows, strict=True))[4:8])
+        flops, dense_flops, size, dense_size = (sum(column) for column in list(zip(*self.rows, strict=True))[4:8])
+        total = Row("total", (), "", "", flops, dense_flops, size, dense_size, "")
         header: list[object] = ["parameter", "shape", "form", "method", "FLOPs / full", "bytes / full", "note"]
-        return [header, *map(cells, self.rows), cells(Row("total", (), "", "", *sums, ""))]  # type: ignore[call-arg]
+        return [header, *map(cells, self.rows), cells(total)]
 
     def __repr__(self) -> str:
         return f"{self.caption}\n{text_table(self._cells())}"
@@ -104,7 +105,7 @@ def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
 
 def _per_example(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     call = Call(how, args, kwargs)
-    found = []
+    found: list[Any] = []
 
     @with_automatic_axes
     def trace(_: list[Any]) -> None:

@@ -10,7 +10,6 @@ from typing import Any, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from perex._calling.call import Convention, Options
@@ -18,7 +17,7 @@ from perex._calling.job import Gradients, Job, each_seed_an_example
 from perex._calling.transform import Engine, named_after
 from perex._chunks import add, scan_chunks
 from perex._forms.factored import Factored
-from perex._numerics import PyTree, abs2, safe_sqrt, usual_promotion, widen
+from perex._numerics import PyTree, abs2, check_count, safe_sqrt, usual_promotion, widen
 from perex._stats.moments import mean_of_squares
 from perex._transforms.gradients import Function
 
@@ -83,7 +82,7 @@ class _Fisher(Job):
         if key is None and z.size > MOST_EXACT_OUTPUTS:
             raise ValueError(
                 f"The exact Fisher takes one backward pass for each of an example's {z.size:,} outputs {z.shape}, "
-                f"past the limit of {MOST_EXACT_OUTPUTS:,}. Use fisher_diag(..., samples=1) and call it with sample_key=."
+                f"past the limit of {MOST_EXACT_OUTPUTS:,}. Pass samples=1, and call the result with sample_key=."
             )
         if key is None:
             return jnp.sum(widen(out) * _exact(self.likelihood, z, seed))
@@ -137,8 +136,8 @@ def fisher_diag(
     """
     if likelihood not in ("categorical", "bernoulli", "gaussian"):
         raise ValueError(f"likelihood must be 'categorical', 'bernoulli' or 'gaussian'; got {likelihood!r}.")
-    if samples is not None and not (isinstance(samples, (int, np.integer)) and samples > 0):
-        raise ValueError(f"samples must be a positive int, or None for the exact diagonal; got {samples!r}.")
+    if samples is not None:
+        check_count("samples", samples, "None gives the exact diagonal.")
     job = _Fisher(merge=add, likelihood=likelihood, samples=samples)
     engine = Engine(Convention(apply, argnums, has_aux, **options), job)
 

@@ -117,7 +117,8 @@ def ntk(
             second, other_values, _ = engine(how.with_batch(args, other), kwargs)
             if other_values.shape[1:] != values.shape[1:]:
                 raise ValueError(
-                    f"The two batches give outputs of shapes {values.shape} and {other_values.shape}; all but the first axis must agree."
+                    f"The two batches give outputs of shapes {values.shape} and {other_values.shape}; "
+                    "all but the first axis must agree."
                 )
         kernel = _compiled_kernel(first, second, out=values.shape[1:], trace=trace)
         return (kernel, aux) if has_aux else kernel
