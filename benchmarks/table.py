@@ -14,7 +14,7 @@ from benchmarks.models import WORKLOADS, Problem
 from benchmarks.timing import Contender, interleave, jitted, record
 
 MOST_BYTES = 4e9  # of per-example gradients that a contender may hold at once
-SMALL_BATCH_JOBS = ("norms", "clip", "variance")
+SMALL_BATCH_JOBS = ("clip",)  # and for the MLP, those whose peers fit in memory only there
 QUICK = {"models": ["mlp", "cnn", "gpt", "bag"], "jobs": ["norms", "clip"]}
 
 
@@ -62,21 +62,24 @@ def _check(job: str, contenders: dict[str, Contender]) -> None:
 
 def cell(problem: Problem, job: str, size: int | None, grad: Contender) -> dict[str, Any] | None:
     """`size` is the peers' microbatch size, or None to leave the peers out."""
-    all_fit = _bytes(problem, job, problem.batch) <= MOST_BYTES
+    held = _bytes(problem, job, problem.batch)
+    all_fit = held <= MOST_BYTES
     if (job in jobs.OF_EACH_OUTPUT and problem.args[3].ndim > 1) or (job in ("dense", "jacobian") and not all_fit):
         return None
     make = partial(_contender, problem)
     contenders = {"perex": make(partial(jobs.with_perex, job))}
     if size:
-        if all_fit and (job in ("dense", "norms", "clip", *jobs.HOLD_ALL) or _bytes(problem, job, problem.batch) < 2e8):
+        main_cell = problem.name in QUICK["models"] and problem.batch == WORKLOADS[problem.name].batches[1]
+        # Past a few hundred megabytes, the whole batch at once is never the fastest way to a sum.
+        if all_fit and (job in jobs.HOLD_ALL or (main_cell and job in QUICK["jobs"]) or held < 2e8):
             contenders["vmap(grad)"] = make(partial(jobs.with_vmap, job, problem.batch))
-        if job not in jobs.HOLD_ALL or (all_fit and job in ("dense", "gram")):
+        if job not in jobs.HOLD_ALL or job == "dense":
             contenders[f"vmap(grad) by {size}"] = make(partial(jobs.with_vmap, job, size))
         if job == "covariance":
             contenders["jvp and vjp"] = make(jobs.with_jvp)
-        if job == "clip" or (job == "norms" and problem.name in QUICK["models"]):
+        if main_cell and job in QUICK["jobs"]:
             contenders["optax.microbatching"] = make(partial(jobs.with_optax, job, size))
-        if job == "clip" and importlib.util.find_spec("jax_privacy"):
+        if main_cell and job == "clip" and importlib.util.find_spec("jax_privacy"):
             contenders["jax_privacy"] = make(partial(jobs.with_jax_privacy, size))
         if importlib.util.find_spec("torch"):
             from benchmarks import torch_peers
@@ -104,7 +107,8 @@ def main() -> None:
             problem = Problem.build(name, batch)
             grad = _contender(problem, lambda i: jax.grad(i.loss)(i.params, i.x, i.y))
             size = None if options.no_peers else best_microbatch(problem)
-            for job in (job for job in options.jobs if batch == large or job in SMALL_BATCH_JOBS):
+            few = (*SMALL_BATCH_JOBS, *(("jacobian", "ntk") if name == "mlp" else ()))
+            for job in (job for job in options.jobs if batch == large or job in few):
                 if figures := cell(problem, job, size, grad):
                     shown = (
                         f"{peer} {f['ms']} ms, {f['peak_mb']} MB, {f['compile_s'] or 0} s"

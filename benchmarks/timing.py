@@ -62,11 +62,11 @@ def stepper(step: Callable[..., Any], state: Any, *args: Any) -> Contender:
 def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float = 0.6) -> dict[str, Any]:
     """Runs each in turn for `rounds` short bursts, and keeps its fastest time.
 
-    A contender stops early once it has had two runs and `seconds` in all.
+    A contender stops early once it has had two runs and `seconds` in all, or one run of four times that.
     """
     for _ in range(rounds):
         for contender in contenders.values():
-            if len(contender.times) < 2 or sum(contender.times) < seconds:
+            if sum(contender.times) < (seconds if len(contender.times) > 1 else 4 * seconds):
                 start = time.perf_counter()
                 contender.time()
                 while time.perf_counter() - start < 0.04:

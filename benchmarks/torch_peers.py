@@ -190,8 +190,10 @@ def peers(problem: Problem, job: str, *, dense_fits: bool) -> dict[str, Contende
         if DEVICE == "cuda" and dense_fits:
             makers["torch.func"] = _func
         if importlib.util.find_spec("opacus"):
-            makers |= {"Opacus hooks": _hooks} if dense_fits else {}
-            makers |= {"Opacus ghost": _ghost} if job != "dense" and name != "gpt" else {}  # it refuses tied weights
+            # Ghost clipping is far quicker wherever dense gradients are large, but it refuses tied weights.
+            hooks = dense_fits and (job == "dense" or name in ("cnn", "gpt"))
+            makers |= {"Opacus hooks": _hooks} if hooks else {}
+            makers |= {"Opacus ghost": _ghost} if job != "dense" and name != "gpt" else {}
     if name in ("mlp", "cnn") and job in _EXTENSIONS and importlib.util.find_spec("backpack"):
         makers["BackPACK"] = _backpack
     return {peer: contender(make(job, *_build(problem))) for peer, make in makers.items()}

@@ -88,6 +88,15 @@ def test_scan_over_layers_with_a_tied_weight(remat):
     check(loss, params, X, form={"layers/w": "outer", "layers/b": "dense", "tied": "outer"})
 
 
+def test_masks_and_penalties_inside_a_scan():
+    def loss(layers, x):
+        layer = lambda h, w: (jnp.tanh(h @ (w * (normal(16, 16) > 0))), (w**2).sum())
+        h, penalties = lax.scan(layer, x, layers)
+        return score(h) + penalties.sum()
+
+    check(loss, normal(2, 16, 16) / 4, X, form="outer + shared")
+
+
 def test_nested_scans():
     def loss(w, x):
         inner = lambda h, _: (jnp.tanh(h @ w), None)

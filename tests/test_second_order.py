@@ -71,6 +71,16 @@ def test_statistics_of_the_outputs(name):
     close(perex.fisher_diag(apply, "categorical")(params, x), np.einsum("ic,icp->p", p, scores**2) / len(x))
 
 
+@pytest.mark.parametrize("scanned", [False, True])
+def test_statistics_of_the_outputs_through_remat(scanned):
+    layer = jax.checkpoint(lambda h, w: (jnp.tanh(h @ w), None))
+    apply = lambda w, x: (jax.lax.scan(layer, x, w) if scanned else layer(layer(x, w[0])[0], w[1]))[0][:, :3]
+    w, x = normal(2, 8, 8) / 3, normal(4, 8)
+    j = matrix(jax.jacrev(apply)(w, x), 2)
+    close(perex.ntk(apply)(w, x), np.einsum("iap,jbp->ijab", j, j))
+    close(perex.fisher_diag(apply, "gaussian")(w, x), (j**2).sum((0, 1)) / 4)
+
+
 def test_ntk_traced_and_between_batches():
     w, x, z = normal(12, 6), normal(5, 12), normal(3, 12)
     fun = lambda w, x: jnp.tanh(x @ w).reshape(-1, 2, 3)

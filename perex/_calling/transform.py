@@ -83,7 +83,7 @@ class Engine:
 def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], **attributes: Any) -> Callable[..., Any]:
     """Gives `wrapper` the name of `fun`, for profiles and error messages, and some attributes."""
     functools.update_wrapper(wrapper, fun, assigned=("__name__", "__qualname__"), updated=())
-    del wrapper.__wrapped__  # type: ignore[attr-defined]  # the signature differs: it takes example_mask
+    del wrapper.__wrapped__  # the signature differs: it takes example_mask
     vars(wrapper).update(attributes)
     return wrapper
 

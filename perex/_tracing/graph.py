@@ -1,10 +1,12 @@
 """A jaxpr with its calls inlined, in a shape that is easy to analyse and to run."""
 
+import itertools
 import math
 import os
 import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -35,7 +37,7 @@ class Value:
         return math.prod(self.shape) * getattr(getattr(self.aval, "dtype", None), "itemsize", 0)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Step:
     primitive: Primitive
     params: dict[str, Any]
@@ -43,6 +45,11 @@ class Step:
     outputs: list[Value]
     eqn: JaxprEqn
     site: Any  # where the user's code asked for it
+
+    @cached_property
+    def body(self) -> "Graph":
+        """A scan's body."""
+        return inline(self.params["jaxpr"])
 
     def bind(self, args: Sequence[Any]) -> list[Any]:
         source = self.eqn.source_info
@@ -79,6 +86,8 @@ class Graph:
         for step in self.steps:
             if step.primitive is lax.optimization_barrier_p:
                 found.update(out for x, out in zip(step.inputs, step.outputs, strict=True) if x in found)
+            elif step.primitive is prims.scan_p and not step.eqn.effects:
+                found.update(_scan_dependents(step, found))
             elif not found.isdisjoint(step.inputs) or (collectives and step.eqn.effects):
                 found.update(step.outputs)
         return found
@@ -98,7 +107,7 @@ class Graph:
             fresh = set(step.inputs) - live
             inner = 0
             if step.primitive is prims.scan_p and size(step.outputs):
-                body = inline(step.params["jaxpr"])
+                body = step.body
                 own = (b for b, x in zip(body.inputs, step.inputs, strict=True) if size([x]))
                 inner = body.peak_bytes({v for v in body.dependents(own) if v.nbytes not in without}, without=without)
             peak = max(peak, total + inner)
@@ -117,6 +126,21 @@ class Graph:
             ),
             default=0,
         )
+
+
+def _scan_dependents(step: Step, found: set[Value]) -> list[Value]:
+    """Output by output, as `vmap` sees it: a mask that a scan stacks is still the same for all examples."""
+    sources = {inner for inner, outer in zip(step.body.inputs, step.inputs, strict=True) if outer in found}
+    n_consts, n_carry = scan_counts(step.params)
+    carries = list(zip(step.body.inputs[n_consts:], step.body.outputs[:n_carry], strict=False))
+    while True:
+        reached = step.body.dependents(sources)
+        fresh = {start for start, end in carries if end in reached} - sources
+        if not fresh:
+            break
+        sources |= fresh
+    marks = [start in sources for start, _ in carries] + [v in reached for v in step.body.outputs[n_carry:]]
+    return list(itertools.compress(step.outputs, marks))
 
 
 def run(steps: Iterable[Step], env: dict[Value, Any]) -> None:

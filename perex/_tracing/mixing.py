@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import primitives as prims
 
 from perex._tracing.compat import scan_counts
-from perex._tracing.graph import Step, inline
+from perex._tracing.graph import Step
 from perex._tracing.growth import (
     RANDOM,
     SIZES,
@@ -175,7 +175,7 @@ def _reorders(step: Step, inputs: list[Facts], grown: list[list[int]], grows: li
     if primitive is prims.fft_p:
         return any(axis >= len(step.inputs[0].shape) - len(p["fft_lengths"]) for axis in examples)
     if primitive is prims.scan_p:  # over the examples; others are followed into their bodies
-        body, (n_consts, n_carry) = inline(p["jaxpr"]), scan_counts(p)
+        body, (n_consts, n_carry) = step.body, scan_counts(p)
         batches = [bool(axes and find(known, "data")) for axes, known in zip(grown, inputs, strict=True)]
         if any(batches[:n_consts]) and any(batches[n_consts + n_carry :]):
             return True  # each example is set against the whole batch

@@ -111,11 +111,15 @@ class Program:
         """
         graph, seed = self.graph, self.graph.inputs[-1]
         terms, others = self.structure.unflatten(graph.outputs)
-        late = [step for step in graph.steps if not self.seeded.isdisjoint(step.outputs)]
+        late, after = [], {seed}
+        for step in graph.steps:
+            if not after.isdisjoint(step.inputs):
+                late.append(step)
+                after.update(step.outputs)
         done = {*late, *self._invariant}
         early = [step for step in graph.steps if step not in done]
         read = dict.fromkeys([*(v for step in late for v in step.inputs), *jax.tree.leaves(terms)])
-        saved = [v for v in read if v not in self.seeded and v.constant is None]
+        saved = [v for v in read if v not in after and v.constant is None]
         saved_axes = [0 if v in self.varying else None for v in saved]
 
         def forward(*xs: Any) -> Any:

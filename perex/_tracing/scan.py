@@ -13,13 +13,13 @@ from perex._forms.term import Term
 from perex._mesh import zeros
 from perex._numerics import wide_dtype
 from perex._tracing.compat import scan_counts
-from perex._tracing.graph import Graph, Step, Value, inline
+from perex._tracing.graph import Graph, Step, Value
 from perex._tracing.interpreter import Interpreter
 
 
 def _accumulators(step: Step) -> list[int]:
     """The carries that the body only ever adds to."""
-    body, (n_consts, n_carry) = inline(step.params["jaxpr"]), scan_counts(step.params)
+    body, (n_consts, n_carry) = step.body, scan_counts(step.params)
     return [i for i in range(n_carry) if _only_added(body, body.inputs[n_consts + i], i)]
 
 
@@ -46,7 +46,7 @@ def linear_operands(run: Interpreter, step: Step) -> list[int]:
 
 def scan_rule(run: Interpreter, step: Step) -> list[Terms | Array]:
     """A weight that each step has its own of gains an axis; one that all steps use gains positions."""
-    p, body = step.params, inline(step.params["jaxpr"])
+    p, body = step.params, step.body
     n_consts, n_carry = scan_counts(p)
     sums = [i - n_consts for i in linear_operands(run, step)]
     carried = [i for i in range(n_carry) if i not in sums]
