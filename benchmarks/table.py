@@ -15,7 +15,7 @@ from benchmarks.timing import Contender, interleave, jitted, record
 
 MOST_BYTES = 4e9  # of per-example gradients that a contender may hold at once
 SMALL_BATCH_JOBS = ("clip",)  # and for the MLP, those whose peers fit in memory only there
-QUICK = {"models": ["mlp", "cnn", "gpt", "bag"], "jobs": ["norms", "clip"]}
+QUICK = {"models": ["mlp", "cnn", "gpt", "bag"], "jobs": ["norms", "clip"], "large_only": True}
 
 
 def _contender(problem: Problem, fun: Callable[[jobs.Inputs], Any]) -> Contender:
@@ -33,7 +33,11 @@ def best_microbatch(problem: Problem) -> int:
     """The fastest of 1, 4, 16, ... for clipping by `vmap(grad)`; the search stops once it gets slower."""
     best, size = (float("inf"), 1), 1
     while size < problem.batch and _bytes(problem, "clip", size) <= MOST_BYTES:
-        ms = interleave({"": _contender(problem, partial(jobs.with_vmap, "clip", size))}, 2)[""]["ms"]
+        contender = _contender(problem, partial(jobs.with_vmap, "clip", size))
+        contender.time()
+        if contender.times[0] > 3 * best[0] / 1000 + 0.05:
+            break
+        ms = interleave({"": contender}, 1)[""]["ms"]
         if ms > 1.2 * best[0]:
             break
         best, size = min(best, (ms, size)), 4 * size
@@ -70,10 +74,10 @@ def cell(problem: Problem, job: str, size: int | None, grad: Contender) -> dict[
     contenders = {"perex": make(partial(jobs.with_perex, job))}
     if size:
         main_cell = problem.name in QUICK["models"] and problem.batch == WORKLOADS[problem.name].batches[1]
-        # Past a few hundred megabytes, the whole batch at once is never the fastest way to a sum.
-        if all_fit and (job in jobs.HOLD_ALL or (main_cell and job in QUICK["jobs"]) or held < 2e8):
+        # Past the cache, the whole batch at once is never the fastest way to a sum.
+        if all_fit and (job in jobs.HOLD_ALL or (main_cell and job in QUICK["jobs"]) or held < 3e7):
             contenders["vmap(grad)"] = make(partial(jobs.with_vmap, job, problem.batch))
-        if job not in jobs.HOLD_ALL or job == "dense":
+        if job not in jobs.HOLD_ALL or (job == "dense" and main_cell):
             contenders[f"vmap(grad) by {size}"] = make(partial(jobs.with_vmap, job, size))
         if job == "covariance":
             contenders["jvp and vjp"] = make(jobs.with_jvp)
@@ -97,16 +101,19 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", default=jobs.JOBS, choices=jobs.JOBS)
     parser.add_argument("--quick", action="store_true", help="norms and clipping on the four main models")
+    parser.add_argument("--large-only", action="store_true", help="leave out the small batches")
     parser.add_argument("--no-peers", action="store_true", help="only perex and jax.grad, for tuning")
     parser.add_argument("--record", action="store_true", help="store the figures in results.json")
     options = parser.parse_args()
     vars(options).update(QUICK if options.quick else {})
     for name in options.models:
         small, large = WORKLOADS[name].batches
-        for batch in (large,) if options.quick or options.no_peers else (large, small):
+        for batch in (large,) if options.large_only or options.no_peers else (large, small):
             problem = Problem.build(name, batch)
             grad = _contender(problem, lambda i: jax.grad(i.loss)(i.params, i.x, i.y))
-            size = None if options.no_peers else best_microbatch(problem)
+            if batch == large:
+                size = None if options.no_peers else best_microbatch(problem)
+            size = size and min(size, batch)
             few = (*SMALL_BATCH_JOBS, *(("jacobian", "ntk") if name == "mlp" else ()))
             for job in (job for job in options.jobs if batch == large or job in few):
                 if figures := cell(problem, job, size, grad):

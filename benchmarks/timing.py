@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 
+NOT_PEERS = ("perex", "jax.grad", "write")
 RESULTS = Path(__file__).with_name("results.json")
 
 
@@ -62,11 +64,16 @@ def stepper(step: Callable[..., Any], state: Any, *args: Any) -> Contender:
 def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float = 0.6) -> dict[str, Any]:
     """Runs each in turn for `rounds` short bursts, and keeps its fastest time.
 
-    A contender stops early once it has had two runs and `seconds` in all, or one run of four times that.
+    A contender stops early once it has had two runs and `seconds` in all, or one run if another peer
+    is already three times as fast.
     """
     for _ in range(rounds):
         for contender in contenders.values():
-            if sum(contender.times) < (seconds if len(contender.times) > 1 else 4 * seconds):
+            peers = [min(c.times) for name, c in contenders.items() if c.times and name not in NOT_PEERS]
+            hopeless = contender is not contenders.get("perex") and sum(contender.times) > 3 * min(
+                peers, default=math.inf
+            )
+            if sum(contender.times) < seconds or (len(contender.times) < 2 and not hopeless):
                 start = time.perf_counter()
                 contender.time()
                 while time.perf_counter() - start < 0.04:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.extend.core import primitives as prims
 
 from perex._tracing.compat import opened, scan_counts
@@ -206,11 +206,3 @@ def _behind_barrier(graph: Graph, eqn: JaxprEqn, inputs: list[Value]) -> list[Va
     if held:
         graph.steps.append(Step(lax.optimization_barrier_p, {}, list(held), list(held.values()), eqn, eqn.source_info))
     return [held.get(x, x) for x in inputs]
-
-
-def uses(jaxpr: Any, primitive: Primitive) -> bool:
-    """Whether `primitive` occurs at any depth."""
-    return any(
-        eqn.primitive is primitive or any(uses(inner, primitive) for inner in jaxprs_in_params(eqn.params))
-        for eqn in opened(jaxpr)[0].eqns
-    )

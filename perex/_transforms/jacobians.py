@@ -8,7 +8,6 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import primitives as prims
 
 from perex._calling.call import Convention, Options
 from perex._calling.job import Gradients, Job
@@ -18,7 +17,7 @@ from perex._forms.factored import Factored, map_examples, split_examples
 from perex._numerics import PyTree
 from perex._stats.gram import gram
 from perex._stats.trees import statistic
-from perex._tracing.graph import uses
+from perex._tracing.modes import allows_forward_mode, allows_reverse_mode
 from perex._transforms.gradients import Function
 
 
@@ -52,8 +51,8 @@ def _flat(leaves: list[Factored]) -> list[Factored]:
 class _Jacobian(_EachOutput):
     def differentiate(self, f: Callable[..., Any], primals: list[Array], seed: Array, key: Array | None) -> Any:
         jaxpr, (out, _) = jax.make_jaxpr(f, return_shape=True)(primals)
-        shorter = sum(x.size for x in primals) < out.size and not uses(jaxpr, prims.custom_vjp_call_p)
-        if (shorter or uses(jaxpr, prims.while_p)) and not any(map(jnp.iscomplexobj, primals)):
+        shorter = sum(x.size for x in primals) < out.size and allows_forward_mode(jaxpr)
+        if (shorter or not allows_reverse_mode(jaxpr)) and not any(map(jnp.iscomplexobj, primals)):
             jacobians, (out, aux) = jax.jacfwd(lambda xs: (lambda y: (y[0], y))(f(xs)), has_aux=True)(primals)
             return [j.astype(x.dtype) for j, x in zip(jacobians, primals, strict=True)], (out, aux)
         return super().differentiate(f, primals, seed, key)

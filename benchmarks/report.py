@@ -1,0 +1,194 @@
+"""Writes docs/performance.md and its chart from results.json: `python -m benchmarks.report`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks.models import WORKLOADS
+from benchmarks.timing import NOT_PEERS, RESULTS
+
+DOCS = Path(__file__).parent.parent / "docs"
+NAMES = {"covariance": "covariance product", "fisher": "exact Fisher", "sampled": "sampled Fisher", "ntk": "NTK"}
+
+
+class Cell(NamedTuple):
+    model: str
+    batch: str
+    job: str
+    figures: dict[str, Any]
+
+    def ms(self, name: str) -> float:
+        return self.figures[name]["ms"]
+
+    @property
+    def peer(self) -> str | None:
+        return min((name for name in self.figures if name not in NOT_PEERS), key=self.ms, default=None)
+
+    @property
+    def verdict(self) -> str:
+        if not self.peer:
+            return "no peer fits"
+        floor = max(self.ms("jax.grad"), self.ms("write") if "write" in self.figures else 0)
+        goal = max(self.ms(self.peer) / 2, (1.5 if self.job == "variance" else 1.15) * floor)
+        by_vmap = [self.ms(name) for name in self.figures if name.startswith("vmap")]
+        return (
+            "**slower than vmap**"
+            if self.ms("perex") > min(by_vmap, default=np.inf)
+            else "met"
+            if self.ms("perex") <= goal
+            else "**missed**"
+        )
+
+
+def cells(run: dict[str, Any]) -> list[Cell]:
+    return [Cell(*name.split(), figures) for name, figures in run.get("table", {}).items()]
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    def line(items: Iterable[Any]) -> str:
+        return "| " + " | ".join(f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in items) + " |"
+
+    header = list(header)
+    return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
+
+
+def section(runs: dict[str, Any], name: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    return ((label, key, figures) for label, run in runs.items() for key, figures in run.get(name, {}).items())
+
+
+def cell_row(c: Cell) -> list[Any]:
+    ours, plain = c.figures["perex"], c.figures["jax.grad"]
+    peer = (c.peer, c.ms(c.peer) / c.ms("perex")) if c.peer else ("", "")
+    ratios = (ours[field] / plain[field] for field in ("ms", "peak_mb", "compile_s"))
+    return [c.model, c.batch, NAMES.get(c.job, c.job), ours["ms"], *peer, *ratios, c.verdict]
+
+
+def lazy_row(label: str, key: str, f: dict[str, Any]) -> list[Any]:
+    optimizer, rows, spread = key.split()
+    peer, goal = ("SparseAdam", 2) if optimizer == "adam" else ("with_refs", 1)
+    ratio = f[peer]["ms"] / f["perex"]["ms"] if peer in f else None
+    against = (
+        [f[peer]["ms"], ratio, "met" if ratio >= goal else "**missed**"] if ratio else ["", "", "no peer installed"]
+    )
+    return [
+        label,
+        optimizer,
+        f"{int(rows):,}",
+        spread,
+        f["perex"]["ms"],
+        f.get("dense Optax", {}).get("ms", ""),
+        *against,
+    ]
+
+
+def page() -> str:
+    runs = json.loads(RESULTS.read_text())
+    verdicts = ("met", "**missed**", "**slower than vmap**", "no peer fits")
+    header = (
+        "Model",
+        "B",
+        "Job",
+        "perex, ms",
+        "Fastest peer",
+        "Speed-up",
+        "Time ÷ grad",
+        "Memory ÷ grad",
+        "Compile ÷ grad",
+        "Goal",
+    )
+
+    def times(name: str, first: str) -> str:
+        found = list(section(runs, name))
+        return table(
+            ["Run", first, *found[0][2]],
+            ([label, key, *(x.get("ms") or x["compile_s"] for x in f.values())] for label, key, f in found),
+        )
+
+    return (
+        Path(__file__)
+        .with_name("performance.template.md")
+        .read_text()
+        .format(
+            accelerators=""
+            if any(not label.startswith("CPU") for label in runs)
+            else "**No GPU or TPU was measured.** ",
+            runs=table(
+                ["Run", "Hardware", "Versions", "Met", "Missed", "Slower than vmap", "No peer fits"],
+                (
+                    [
+                        label,
+                        run["hardware"],
+                        run["versions"],
+                        *([c.verdict for c in cells(run)].count(v) for v in verdicts),
+                    ]
+                    for label, run in runs.items()
+                ),
+            ),
+            models=table(
+                ["Model", "", "Batches"],
+                ([name, w.description, ", ".join(map(str, w.batches))] for name, w in WORKLOADS.items()),
+            ),
+            cells="\n\n".join(
+                f"### {label}\n\n{table(header, map(cell_row, cells(run)))}" for label, run in runs.items()
+            ),
+            lazy=table(
+                ["Run", "Optimizer", "Rows", "Ids", "perex, ms", "Dense Optax, ms", "Peer, ms", "Speed-up", "Goal"],
+                (lazy_row(*row) for row in section(runs, "lazy")),
+            ),
+            movielens=table(
+                [
+                    "Setting",
+                    "Lazy RMSE",
+                    "Dense RMSE",
+                    "Lazy rate",
+                    "Dense rate",
+                    "Lazy, ms a step",
+                    "Dense, ms a step",
+                ],
+                (
+                    [key, *(f"{f[k]['rmse']:.4f}" for k in f), *(f[k][field] for field in ("rate", "ms") for k in f)]
+                    for _, key, f in section(runs, "movielens")
+                ),
+            ),
+            gpt2=table(
+                ["Run", "Job", "Seconds", "Memory, MB", "Relative error"],
+                (
+                    [label, job, x["ms"] / 1000, x["peak_mb"], x.get("error", "")]
+                    for label, _, f in section(runs, "gpt2")
+                    for job, x in f.items()
+                ),
+            ),
+            interfaces=times("interfaces", "Model and B"),
+            unjitted=times("unjitted", "Model and B"),
+            depth=times("depth", "Layers"),
+            growth=times("growth", "B"),
+        )
+    )
+
+
+def chart() -> None:
+    label, run = next(iter(json.loads(RESULTS.read_text()).items()))
+    figure, axes = plt.subplots(1, 3, figsize=(11, 4.4), sharex=True, sharey=True, layout="constrained")
+    for ax, job, title in zip(axes, ("norms", "clip", "variance"), ("Norms", "Clipping", "Variance"), strict=True):
+        shown = [c for c in cells(run) if c.job == job and int(c.batch) == WORKLOADS[c.model].batches[1]]
+        ours, theirs = np.array([[c.ms("perex"), c.ms(c.peer)] for c in shown]).T / [c.ms("jax.grad") for c in shown]
+        names = [c.model for c in shown]
+        ax.hlines(names, ours, theirs, color="0.8", zorder=1)
+        ax.scatter(theirs, names, color="C1", label="fastest peer")
+        ax.scatter(ours, names, color="C0", label="perex")
+        ax.axvline(1, color="0.3", linewidth=1, label="jax.grad")
+        ax.set(xscale="log", title=title, xlabel="time ÷ jax.grad (lower is better)")
+        ax.xaxis.set_major_formatter("{x:g}×")
+    axes[0].invert_yaxis()
+    axes[-1].legend(loc="lower right")
+    figure.suptitle(f"{label}; {run['hardware']}", fontsize=10)
+    figure.savefig(DOCS / "performance.png", dpi=90)
+
+
+if __name__ == "__main__":
+    (DOCS / "performance.md").write_text(page())
+    chart()
