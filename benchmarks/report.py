@@ -184,7 +184,7 @@ def chart() -> None:
         ax.set(xscale="log", title=title, xlabel="time ÷ jax.grad (lower is better)")
         ax.xaxis.set_major_formatter("{x:g}×")
     axes[0].invert_yaxis()
-    axes[-1].legend(loc="lower right")
+    axes[-1].legend(loc="center right")
     figure.suptitle(f"{label}; {run['hardware']}", fontsize=10)
     figure.savefig(DOCS / "performance.png", dpi=90)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,18 +31,24 @@ def _bytes(problem: Problem, job: str, examples: int) -> int:
 
 
 def best_microbatch(problem: Problem) -> int:
-    """The fastest of 1, 4, 16, ... for clipping by `vmap(grad)`; the search stops once it gets slower."""
-    best, size = (float("inf"), 1), 1
-    while size < problem.batch and _bytes(problem, "clip", size) <= MOST_BYTES:
+    """The fastest for clipping by `vmap(grad)`: 1, 4, 16, ... until it gets slower, or the whole batch."""
+
+    def ms(size: int) -> float:
         contender = _contender(problem, partial(jobs.with_vmap, "clip", size))
         contender.time()
-        if contender.times[0] > 3 * best[0] / 1000 + 0.05:
+        hopeless = 1000 * contender.times[0] > 3 * min(found.values(), default=math.inf) + 50
+        return math.inf if hopeless else interleave({"": contender}, 1)[""]["ms"]
+
+    found: dict[int, float] = {}
+    if _bytes(problem, "clip", problem.batch) <= 1e9:
+        found[problem.batch] = ms(problem.batch)
+    size, previous = 1, math.inf
+    while size < problem.batch and _bytes(problem, "clip", size) <= MOST_BYTES:
+        found[size] = ms(size)
+        if found[size] >= 1.2 * previous:
             break
-        ms = interleave({"": contender}, 1)[""]["ms"]
-        if ms > 1.2 * best[0]:
-            break
-        best, size = min(best, (ms, size)), 4 * size
-    return best[1]
+        size, previous = 4 * size, found[size]
+    return min(found, key=found.__getitem__)
 
 
 def _signature(job: str, result: Any) -> np.ndarray:
@@ -74,11 +81,13 @@ def cell(problem: Problem, job: str, size: int | None, grad: Contender) -> dict[
     contenders = {"perex": make(partial(jobs.with_perex, job))}
     if size:
         main_cell = problem.name in QUICK["models"] and problem.batch == WORKLOADS[problem.name].batches[1]
-        # Past the cache, the whole batch at once is never the fastest way to a sum.
-        if all_fit and (job in jobs.HOLD_ALL or (main_cell and job in QUICK["jobs"]) or held < 3e7):
+        # Past the cache, the whole batch at once is never the fastest way to a sum, and can take minutes.
+        if all_fit and (job in jobs.HOLD_ALL or (main_cell and job in QUICK["jobs"] and held < 3e9) or held < 3e7):
             contenders["vmap(grad)"] = make(partial(jobs.with_vmap, job, problem.batch))
         if job not in jobs.HOLD_ALL or (job == "dense" and main_cell):
-            contenders[f"vmap(grad) by {size}"] = make(partial(jobs.with_vmap, job, size))
+            contenders["vmap(grad)" if size == problem.batch else f"vmap(grad) by {size}"] = make(
+                partial(jobs.with_vmap, job, size)
+            )
         if job == "covariance":
             contenders["jvp and vjp"] = make(jobs.with_jvp)
         if main_cell and job in QUICK["jobs"]:

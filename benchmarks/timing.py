@@ -64,7 +64,7 @@ def stepper(step: Callable[..., Any], state: Any, *args: Any) -> Contender:
 def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float = 0.6) -> dict[str, Any]:
     """Runs each in turn for `rounds` short bursts, and keeps its fastest time.
 
-    A contender stops early once it has had two runs and `seconds` in all, or one run if another peer
+    A contender stops early once it has had three runs and `seconds` in all, or one run if another peer
     is already three times as fast.
     """
     for _ in range(rounds):
@@ -73,7 +73,7 @@ def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float
             hopeless = contender is not contenders.get("perex") and sum(contender.times) > 3 * min(
                 peers, default=math.inf
             )
-            if sum(contender.times) < seconds or (len(contender.times) < 2 and not hopeless):
+            if sum(contender.times) < seconds or (len(contender.times) < 3 and not hopeless):
                 start = time.perf_counter()
                 contender.time()
                 while time.perf_counter() - start < 0.04:
