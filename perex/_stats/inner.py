@@ -20,7 +20,12 @@ def pairable(a: Term, b: Term) -> bool:
 
 
 def all_pairable(terms: Sequence[Term]) -> bool:
-    return all(pairable(a, b) for a, b in itertools.combinations(terms, 2))
+    return all(pairable(a, b) for a, b in overlapping(terms))
+
+
+def overlapping(terms: Sequence[Term]) -> list[tuple[Term, Term]]:
+    """The pairs of terms that share entries, and so have a cross term."""
+    return [(a, b) for a, b in itertools.combinations(terms, 2) if a.layout.meets(b.layout)]
 
 
 def _is_shared(term: Term) -> bool:

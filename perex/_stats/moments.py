@@ -1,6 +1,5 @@
 """Entry-by-entry moments."""
 
-import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from perex._forms.factored import Factored, scan_examples
 from perex._forms.rows import Rows
 from perex._forms.sums import Terms
 from perex._numerics import PyTree, abs2, keep, sum_leading, usual_promotion, wide_dtype
+from perex._stats.inner import overlapping
 from perex._stats.redo import redo_if
 from perex._stats.trees import flatten, statistic, total
 
@@ -92,8 +92,7 @@ def _distance(x: Array, mean: Array) -> Array:
 
 
 def squares_are_factored(terms: Terms) -> bool:
-    apart = not any(a.layout.meets(b.layout) for a, b in itertools.combinations(terms, 2))
-    return apart and all(term.form.positions == 1 or isinstance(term.form, Rows) for term in terms)
+    return not overlapping(terms) and all(term.form.positions == 1 or isinstance(term.form, Rows) for term in terms)
 
 
 def _squared(leaf: Factored) -> Factored:

@@ -1,6 +1,5 @@
 """Norms, and clipping by them."""
 
-import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from perex._forms.outer import Outer
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, check_number, safe_sqrt, wide_dtype
-from perex._stats.inner import all_pairable, inner
+from perex._stats.inner import all_pairable, inner, overlapping
 from perex._stats.redo import redo_if
 from perex._stats.trees import as_matrix, flatten, statistic, total
 
@@ -49,7 +48,7 @@ def _own(term: Term) -> tuple[Array, Array]:
 
 def _from_factors(terms: Terms) -> tuple[Array, Array]:
     values, masses = zip(*map(_own, terms), strict=True)
-    crossed = [2 * inner(a, b).real for a, b in itertools.combinations(terms, 2) if a.layout.meets(b.layout)]
+    crossed = [2 * inner(a, b).real for a, b in overlapping(terms)]
     return total([*values, *crossed]), total(masses)
 
 
@@ -76,8 +75,8 @@ def _value_and_mass(leaf: Factored) -> tuple[Array, Array]:
 
 
 def _may_cancel(leaf: Factored) -> bool:
-    overlapping = any(a.layout.meets(b.layout) for a, b in itertools.combinations(leaf.terms, 2))
-    return leaf.shape[0] > 0 and uses_factors(leaf.terms) and (overlapping or any(t.form.cancels for t in leaf.terms))
+    cancels = bool(overlapping(leaf.terms)) or any(term.form.cancels for term in leaf.terms)
+    return leaf.shape[0] > 0 and uses_factors(leaf.terms) and cancels
 
 
 def _with_vectors_joined(leaves: list[Factored]) -> list[Factored]:
