@@ -14,6 +14,8 @@ from jax.tree import leaves
 from jax.tree import map as tree_map
 
 import perex
+from benchmarks.models import Problem
+from benchmarks.timing import Contender, jitted
 
 MAX_NORM, DIM = 1.0, 256
 JOBS = (
@@ -31,6 +33,7 @@ JOBS = (
 )
 OF_EACH_OUTPUT = ("jacobian", "ntk", "fisher")
 HOLD_ALL = ("dense", "gram", "jacobian", "ntk")  # the peers need every gradient at once
+MOST_BYTES = 4e9  # of per-example gradients that a contender may hold at once
 
 
 @dataclass
@@ -40,6 +43,26 @@ class Inputs:
     params: Any
     x: Array
     y: Array
+
+
+def contender(problem: Problem, fun: Callable[[Inputs], Any]) -> Contender:
+    def run(params: Any, frozen: Any, x: Any, y: Any) -> Any:
+        return fun(Inputs(problem.apply(frozen), problem.loss(frozen), params, x, y))
+
+    return jitted(run, *problem.args)
+
+
+def held_bytes(problem: Problem, job: str, examples: int) -> int:
+    """The size of the dense gradients of so many examples."""
+    return 4 * problem.parameters * examples * (10 if job in OF_EACH_OUTPUT else 1)
+
+
+def why_left_out(problem: Problem, job: str) -> str | None:
+    if job in OF_EACH_OUTPUT and problem.args[3].ndim > 1:
+        return "a language model has too many outputs"
+    if job in ("dense", "jacobian") and held_bytes(problem, job, problem.batch) > MOST_BYTES:
+        return "the result is larger than 4 GB"
+    return None
 
 
 def with_perex(job: str, i: Inputs) -> Any:

@@ -39,15 +39,18 @@ def scan_chunks(
     xs: PyTree,
     size: int,
     merge: Callable[[PyTree, PyTree], PyTree] = add,
+    first: Callable[[PyTree], PyTree] = lambda part: part,
 ) -> tuple[PyTree, PyTree]:
     """Calls `fun(chunk, real)` on chunks of at most `size` entries.
 
     `fun` returns a value to merge over chunks, starting from zeros, and one to concatenate. A short
     last chunk is filled with repeats, which `real` marks False; `real` is None if there are none.
+    If what is merged has another type than the result, `first` gives the result of one chunk alone.
     """
     total = len(jax.tree.leaves(xs)[0])
     if size >= total:
-        return fun(xs, None)
+        part, stacked = fun(xs, None)
+        return first(part), stacked
     # Each chunk takes an equal share from every device, so a sharded axis stays sharded.
     shards = math.gcd(jax.device_count(), size)
     steps = -(-total // size)
@@ -71,8 +74,8 @@ def scan_chunks(
         part, stacked = traced_once(chunk)
         return merge(merged, part), stacked
 
-    part_type, _ = jax.eval_shape(traced_once, jax.tree.map(lambda x: x[0], chunks))
-    merged, stacked = jax.lax.scan(step, jax.tree.map(zeros, part_type), chunks)
+    result_type = jax.eval_shape(lambda chunk: first(traced_once(chunk)[0]), jax.tree.map(lambda x: x[0], chunks))
+    merged, stacked = jax.lax.scan(step, jax.tree.map(zeros, result_type), chunks)
     return merged, jax.tree.map(join, stacked)
 
 

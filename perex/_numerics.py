@@ -1,7 +1,7 @@
 """Array helpers that fix the precision of every statistic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce, wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -13,6 +13,8 @@ from jax import Array
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
 T = TypeVar("T")
+
+FEW = 8  # arrays that one loop reads side by side at full speed
 
 # A GPU would otherwise round float32 operands to TF32, which breaks the clipping bound.
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -65,11 +67,38 @@ def first_where(mask: Array, x: Array) -> Array:
     return keep(mask & (jnp.cumsum(mask) == 1), x).sum(0).astype(x.dtype)
 
 
+def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) -> Array:
+    """`x.sum(axes)`, for an array that will be mapped over about so many `examples`.
+
+    On a CPU, XLA hands a reduction to other threads, and up to a megabyte, waking them is most of its
+    time. A product with ones is then up to eight times quicker.
+    """
+    axes = range(x.ndim) if axes is None else list(map(int, axes))
+    long, shape = sorted(i for i in axes if x.shape[i] > 1), [n for i, n in enumerate(x.shape) if i not in axes]
+    if not long:
+        return x.reshape(shape) if x.size else x.sum(tuple(axes))
+    n = math.prod(x.shape[i] for i in long)
+    adjacent = math.prod(x.shape[long[0] : long[-1] + 1]) == n
+    if jax.default_backend() != "cpu" or not adjacent or not 1 << 12 <= x.size * examples <= 1 << 18:
+        return jax.lax.reduce_sum(x, tuple(axes))
+    x, ones = x.reshape(math.prod(x.shape[: long[0]]), n, -1), jax.lax.full([n], 1, x.dtype)
+    return jax.lax.dot_general(x, ones, (([1], [0]), ([], [])), jax.lax.Precision.HIGHEST).reshape(shape)
+
+
 def sum_leading(x: Array) -> Array:
-    """`x.sum(0)`, widened. XLA's CPU reduction over a first axis is several times slower than either form here."""
-    x = widen(x)
-    if 0 < len(x) <= 8 and jax.device_count() == 1:
-        return reduce(jnp.add, (jax.lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))))
+    """`x.sum(0)`, widened. XLA's CPU reduction over a first axis is several times slower."""
+    return sum_over(lambda entry: entry, x)
+
+
+def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
+    """Σᵢ fun(x[i], *vectors[i]), widened, for a `fun` that works entry by entry and broadcasts.
+
+    A few are added one by one, which XLA fuses with `fun` into one pass. More are summed by a matmul.
+    """
+    if 0 < len(x) <= FEW and jax.device_count() == 1:
+        entries = ((jax.lax.index_in_dim(y, i, keepdims=False) for y in (x, *vectors)) for i in range(len(x)))
+        return reduce(jnp.add, (widen(fun(*entry)) for entry in entries))
+    x = widen(fun(x, *(leading(vector, x) for vector in vectors)))
     return einsum("b,bp->p", jnp.ones(len(x), x.dtype), x.reshape(len(x), math.prod(x.shape[1:]))).reshape(x.shape[1:])
 
 

@@ -47,7 +47,7 @@ def check_grads(
     how = Convention(fun, argnums, has_aux, batch_argnums, keep_batch_dim)
     call = Call(how, args, kwargs)  # holds the modules' state from before perex advances it
     wanted, structure = call.arguments.wanted, call.arguments.structure
-    tree = Engine(how, Job(small=False))(args, kwargs)[0]
+    tree = Engine(how, Job(keeps="factors"))(args, kwargs)[0]
     found = jax.tree.leaves_with_path(structure.fill(range(len(wanted))))
     leaves = dict(zip((i for _, i in found), jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "terms")), strict=True))
     factored, names = [leaves[i] for i in range(len(wanted))], {i: path_name(path) for path, i in found}

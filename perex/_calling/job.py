@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax import Array
 
 from perex._forms.factored import split_examples
 from perex._numerics import PyTree
+
+Keeps = Literal["factors", "arrays"] | None  # how a result holds every gradient, if it does
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Job:
 
     statistic: Callable[..., PyTree] = lambda g: g
     merge: Callable[[PyTree, PyTree], PyTree] | None = None  # joins microbatches; None concatenates
-    small: bool = True  # whether the result is much smaller than the factors
+    keeps: Keeps = None
 
     is_loss: ClassVar[bool] = True
 

@@ -12,7 +12,8 @@ from perex._calling.arguments import Structure
 from perex._calling.batch import split_key
 from perex._calling.call import Call, abstract, check_real
 from perex._calling.job import Gradients, Job
-from perex._chunks import chunk_size, scan_chunks, working_bytes
+from perex._calling.sizes import sizes
+from perex._chunks import scan_chunks
 from perex._forms.factored import Factored, split_examples
 from perex._mesh import vary
 from perex._numerics import PyTree, first_where, is_key, keep, leading
@@ -92,15 +93,8 @@ class Plan:
         """How many examples, and how many seeds, to run at a time."""
         gradients, output, _ = self.types
         total, seeds = self.size or 1, 1 if self.has_output_axes else self.job.seeds(output)
-        # Each microbatch reads the weights and adds to a sum of their size, so it should be a few times
-        # larger than they are, though no larger than the activations that a plain gradient keeps.
-        weights = sum(g.size * g.dtype.itemsize for g in gradients) + program.graph.reread_bytes(program.varying)
-        budget = max(working_bytes() * (1 if self.job.small else 64), min(4 * weights, total * program.plain_bytes))
-        each_seed = program.graph.peak_bytes(program.seeded)
-        at_once = max(1, min(seeds, budget // max(each_seed, 1)))
-        if self.axis_name is not None:
-            return total, at_once
-        return self.microbatch_size or chunk_size(total, program.example_bytes(at_once), budget), at_once
+        size, at_once = sizes(self.job, program, total, seeds, sum(g.size * g.dtype.itemsize for g in gradients))
+        return total if self.axis_name is not None else self.microbatch_size or size, at_once
 
     def run(self, arrays: list[Any], mask: Array | None, operands: tuple[PyTree, ...]) -> Outcome:
         job, program = self.job, self.program()

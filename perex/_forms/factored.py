@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from perex._chunks import add, chunk_size, scan_chunks, working_bytes
+from perex._chunks import chunk_size, scan_chunks, working_bytes
 from perex._display import Summary, format_bytes
 from perex._forms.base import static
 from perex._forms.layout import Shape
 from perex._forms.sealed import Seal
 from perex._forms.sums import Terms, materialise, notes
 from perex._forms.term import Term
-from perex._numerics import PyTree, keep, wide_dtype
+from perex._numerics import FEW, PyTree, keep, wide_dtype
 
 _SEAL = Seal("factored gradient: use perex.stats or perex.optim")
 
@@ -117,8 +117,8 @@ class Factored(Summary):
 
     def chunk_size(self) -> int:
         """How many examples to multiply out at a time."""
-        # Eight of a large leaf stay in the cache, and are summed in one pass.
-        budget = max(working_bytes() // 32, min(8 * self.example_bytes, max(working_bytes() // 2, self.nbytes)))
+        # A few of a large leaf stay in the cache, and are summed in one pass.
+        budget = max(working_bytes() // 32, min(FEW * self.example_bytes, max(working_bytes() // 2, self.nbytes)))
         return chunk_size(self.shape[0], self.example_bytes, budget)
 
     def times(self, weights: Array) -> Self:
@@ -156,7 +156,7 @@ class Factored(Summary):
 
 
 def scan_examples(
-    fun: Callable[[PyTree], tuple[PyTree, PyTree]], tree: PyTree, size: int, merge: Callable[..., PyTree] = add
+    fun: Callable[[PyTree], tuple[PyTree, PyTree]], tree: PyTree, size: int, **merging: Callable[..., PyTree]
 ) -> tuple[PyTree, PyTree]:
     """`scan_chunks` over the examples of factored leaves. The repeats that fill the last chunk are masked."""
     own, shared, rebuild = split_examples(tree)
@@ -165,7 +165,7 @@ def scan_examples(
         part = rebuild(own, shared)
         return fun(part if real is None else jax.tree.map(lambda x: x.masked(real), part, is_leaf=is_factored))
 
-    return scan_chunks(chunk, own, size, merge)
+    return scan_chunks(chunk, own, size, **merging)
 
 
 def is_factored(x: Any) -> bool:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from perex._forms.base import Form, pairs
-from perex._numerics import abs2, einsum, widen
+from perex._numerics import abs2, einsum, quick_sum, widen
 
 
 @jax.tree_util.register_dataclass
@@ -54,23 +54,21 @@ class Outer(Form):
         return replace(self, left=self.left.real, right=self.right.real).join([imaginary])
 
     def mass(self) -> Array:
-        left, right = self.unfolded(), self.right
-        return jnp.sum(_floored(abs2(left).sum(-1), left) * _floored(abs2(right).sum(-1), right))
+        return self._product(abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1))
 
     def squared_norm(self) -> tuple[Array, Array]:
-        left, right = self.unfolded(), self.right
         if self.positions == 1:
-            a, b = abs2(left).sum(-1), abs2(right).sum(-1)
+            a, b = abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1)
         else:
-            a, b = pairs(left, left), pairs(right, right)
-        return jnp.sum(a * b).real, jnp.sum(_floored(jnp.abs(a), left) * _floored(jnp.abs(b), right))
+            a, b = cast(Array, self.overlap(self)), pairs(self.right, self.right)
+        return quick_sum(a * b).real, self._product(jnp.abs(a), jnp.abs(b))
+
+    def _product(self, left: Array, right: Array) -> Array:
+        """Σ left · right, allowing for squares that underflowed, which a huge other factor would bring back."""
+        info, n = jnp.finfo(left.dtype), self.right.shape[-1]
+        lost = float(info.tiny) / float(info.eps)
+        return quick_sum((left + (self.width() - n) * lost) * (right + n * lost))
 
     def minus(self, other: Self) -> Self:
         # a⊗g − b⊗h = a⊗(g − h) + (a − b)⊗h
         return super().minus(other).join([replace(other, left=widen(self.left) - widen(other.left))])
-
-
-def _floored(squares: Array, factor: Array) -> Array:
-    """Allows for squares that underflowed, which a huge other factor would bring back into range."""
-    info = jnp.finfo(squares.dtype)
-    return squares + factor.shape[-1] * float(info.tiny) / float(info.eps)

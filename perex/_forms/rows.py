@@ -10,7 +10,7 @@ from jax import Array
 
 from perex._forms.base import Form, static
 from perex._forms.outer import Outer
-from perex._forms.unique import sum_duplicates
+from perex._forms.unique import places_among_distinct, sum_duplicates
 from perex._numerics import abs2, einsum, widen
 
 # Up to here, comparing every id with every other is quicker than hashing them.
@@ -64,8 +64,19 @@ class Rows(Form):
         """Moves the rows `old` to `new` in a table of `height`, and drops the others."""
         number, rest = jnp.divmod(self.ids - old.start, old.step)
         kept = (rest == 0) & (number >= 0) & (number < len(old))
-        ids = jnp.where(kept, new.start + number * new.step, height)
-        return replace(self, ids=ids, right=jnp.where(kept[..., None], self.right, 0), height=height)
+        return self.moved(new.start + number * new.step, kept, height)
+
+    def moved(self, ids: Array, kept: Array, height: int) -> Self:
+        """Gives the `kept` positions new `ids` in a table of `height`, and drops the others."""
+        right = jnp.where(kept[..., None], self.right, 0)
+        return replace(self, ids=jnp.where(kept, ids, height), right=right, height=height)
+
+    def packed(self) -> Self:
+        """The same rows in a table with no more rows than positions, if that is much smaller."""
+        if self.height < 8 * self.positions:
+            return self
+        ids = jax.vmap(lambda ids: places_among_distinct(ids, self.height))(self.ids)
+        return replace(self, ids=ids, height=self.positions)
 
     def unique(self) -> Self:
         """The same matrices, with no id twice."""

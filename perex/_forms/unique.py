@@ -12,12 +12,17 @@ def sum_duplicates(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
     `ids` lie in [0, height], where `height` is no row. There are min(len(ids), height) results;
     those left over have the id `height` and zero rows.
     """
-    size, first = min(len(ids), height), _first_uses(ids)
-    is_new = (first == jnp.arange(len(ids), dtype=jnp.int32)) & (ids < height)
-    slots = jnp.where(ids < height, jnp.cumsum(is_new, dtype=jnp.int32)[first] - 1, size)
+    size, slots = min(len(ids), height), places_among_distinct(ids, height)
     distinct = jnp.full(size, height, ids.dtype).at[slots].set(ids, mode="drop")
     empty = jnp.zeros((size, rows.shape[1]), rows.dtype)
     return distinct, lax.platform_dependent(empty, rows, slots, cpu=_sum_in_sequence, default=_sum_in_pairs)
+
+
+def places_among_distinct(ids: Array, height: int) -> Array:
+    """Numbers the distinct ids in order of first use. The id `height` gets min(len(ids), height)."""
+    first = _first_uses(ids)
+    is_new = (first == jnp.arange(len(ids), dtype=jnp.int32)) & (ids < height)
+    return jnp.where(ids < height, jnp.cumsum(is_new, dtype=jnp.int32)[first] - 1, min(len(ids), height))
 
 
 def _sum_in_sequence(empty: Array, rows: Array, slots: Array) -> Array:

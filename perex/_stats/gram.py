@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from perex._chunks import chunk_size, scan_chunks, working_bytes
+from perex._chunks import chunk_size, working_bytes
 from perex._forms.factored import Factored, map_examples, scan_examples
 from perex._forms.sums import Terms
 from perex._forms.term import Term
+from perex._forms.tiles import over_tiles
 from perex._numerics import PyTree, einsum, first_where, wide_dtype
 from perex._stats.inner import inner, pairable
 from perex._stats.trees import as_matrix, flatten, statistic, total
@@ -58,34 +59,15 @@ def _entries(term: Term) -> int:
     return term.layout.size("k") * term.layout.size("m") * term.layout.size("n")
 
 
-def _product(a: Factored, b: Factored | None) -> Array:
-    x = as_matrix([a])
-    return einsum("ip,jp->ij", x.conj(), x if b is None else as_matrix([b]))
-
-
 @jax.jit
-def _multiplied_out(a: Factored, b: Factored | None) -> Array:
-    """Multiplies out a few columns of the parameter at a time, for all examples."""
-    sides = [a] if b is None else [a, b]
-    layouts = {term.layout for side in sides for term in side.terms}
-    sliceable = all(t.shared is None and t.form.name not in ("shared", "dense") for side in sides for t in side.terms)
-    layout = layouts.pop()
-    columns = layout.size("n")
-    each = sum(side.shape[0] for side in sides) * a.example_bytes // columns
-    width = max(n for n in range(1, columns + 1) if columns % n == 0 and (n <= 32 or n * each <= working_bytes()))
-    if layouts or not sliceable or width == columns:
-        return _product(a, b)
-    shape = (layout.size("k"), layout.size("m"), width)
-    narrow = layout.of(shape, zip(("k", "m", "n"), shape, strict=True))
+def _multiplied_out(*sides: Factored) -> Array:
+    """The product of one batch with itself, or of two."""
 
-    def block(start: Array, _: object) -> tuple[Array, None]:
-        def cut(term: Term) -> Term:
-            return Term(term.form.along("n", lambda x: lax.dynamic_slice_in_dim(x, start[0], width, -1)), narrow)
+    def product(*tiles: Factored) -> tuple[None, Array]:
+        matrices = [as_matrix([tile]) for tile in tiles]
+        return None, einsum("ip,jp->ij", matrices[0].conj(), matrices[-1])
 
-        first, *second = (replace(side, terms=tuple(map(cut, side.terms)), leaf_shape=shape) for side in sides)
-        return _product(first, second[0] if second else None), None
-
-    return scan_chunks(block, jnp.arange(0, columns, width), 1)[0]
+    return over_tiles(product, sides, sum(side.shape[0] for side in sides))[1]
 
 
 def _factors_win(a: Factored, b: Factored) -> bool:
@@ -108,7 +90,7 @@ def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
         elif a.example_bytes <= 16 * max(shape):  # a product of its own would cost less than its result
             small.append((a, b))
         else:
-            parts.append(_multiplied_out(a, None if b is a else b))
+            parts.append(_multiplied_out(a) if b is a else _multiplied_out(a, b))
     return total([*parts, _by_rows(factored, small)] if factored or small else parts)
 
 

@@ -1,17 +1,19 @@
 """Entry-by-entry moments."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from perex._display import summary_html, summary_text
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.rows import Rows
 from perex._forms.sums import Terms
-from perex._numerics import PyTree, abs2, keep, sum_leading, usual_promotion, wide_dtype
+from perex._forms.tiles import over_tiles
+from perex._numerics import FEW, PyTree, abs2, keep, sum_leading, sum_over, usual_promotion, wide_dtype
 from perex._stats.inner import overlapping
 from perex._stats.redo import redo_if
 from perex._stats.trees import flatten, statistic, total
@@ -105,22 +107,41 @@ def mean_of_squares(leaf: Factored, count: Array) -> Array:
     """Σᵢ |gᵢ|² / count."""
     if squares_are_factored(leaf.terms):
         return _squared(leaf).mean(count)
-    sums, _ = scan_examples(lambda part: (sum_leading(abs2(part.wide())), None), leaf, leaf.chunk_size())
-    return sums / jnp.maximum(count, 1)
+
+    def of_tile(tile: Factored) -> tuple[Array, None]:
+        sums, _ = scan_examples(lambda part: (sum_over(abs2, part.wide()), None), tile, tile.chunk_size())
+        return sums / jnp.maximum(count, 1), None
+
+    return over_tiles(of_tile, [leaf], min(leaf.shape[0], FEW))[0]
 
 
-def _of_arrays(part: Factored) -> Moments:
-    """Two passes, from the first example: identical gradients then have no variance at all."""
-    x, valid, n = part.wide(), part.valid, part.count
-    if len(x) == 1:
-        return Moments(n, x[0], jnp.zeros_like(abs2(x[0])))
-    first, size = x[jnp.argmax(valid)], jnp.maximum(n, 1)
-    mean = first + sum_leading(keep(valid, x - first)) / size
-    return Moments(n, mean, sum_leading(keep(valid, abs2(x - mean))) / size)
+def _with_more(so_far: Moments | None, more: tuple[Array, Array]) -> Moments:
+    """Adds gradients, and which of them count, in one pass.
+
+    They are measured from the mean so far, or else from the first of them. Little then cancels, and
+    identical gradients have no variance at all.
+    """
+    x, valid = more
+    before, centre = jnp.int32(0), lax.dynamic_index_in_dim(x, jnp.argmax(valid), keepdims=False)
+    if so_far is not None:
+        before, centre = so_far.count, jnp.where(so_far.count > 0, so_far.mean, centre)
+    n = before + valid.sum(dtype=jnp.int32)
+    share = 1 / jnp.maximum(n, 1).astype(jnp.finfo(x.dtype).dtype)
+    shift = sum_over(lambda g, counts: jnp.where(counts, g - centre, 0), x, valid) * share
+    squares = sum_over(lambda g, counts: jnp.where(counts, abs2(g - centre), 0), x, valid)
+    squares = squares if so_far is None else squares + before * so_far.variance
+    return Moments(n, centre + shift, jnp.maximum(squares * share - abs2(shift), 0))
 
 
 def _multiplied_out(leaf: Factored) -> Moments:
-    return scan_examples(lambda part: (_of_arrays(part), None), leaf, leaf.chunk_size(), Moments.merge)[0]
+    def arrays(part: Factored) -> tuple[tuple[Array, Array], None]:
+        return (part.wide(), part.valid), None
+
+    def of_tile(tile: Factored) -> tuple[PyTree, None]:
+        found, _ = scan_examples(arrays, tile, tile.chunk_size(), merge=_with_more, first=partial(_with_more, None))
+        return (found.mean, found.variance), None
+
+    return Moments(leaf.count, *over_tiles(of_tile, [leaf], min(leaf.shape[0], FEW))[0])
 
 
 def _of_rows(leaf: Factored) -> Moments:
@@ -130,9 +151,10 @@ def _of_rows(leaf: Factored) -> Moments:
     assert isinstance(term.form, Rows)
     rows = jax.vmap(Rows.unique)(term.form)
     rows = Rows(rows.right, jnp.where(leaf.valid[:, None, None], rows.ids, rows.height), rows.height).fold()
-    mean = rows.times(1 / size.astype(abs2(rows.right).dtype)).dense()
-    hits = jnp.maximum(rows.read(replace(rows, right=jnp.ones_like(abs2(rows.right[..., :1]))).dense()), 1)
-    centre = rows.read(mean)
+    share = 1 / size.astype(abs2(rows.right).dtype)
+    mean, packed = rows.times(share).dense(), rows.packed()
+    hits = jnp.maximum(packed.read(replace(packed, right=jnp.ones_like(abs2(rows.right[..., :1]))).dense()), 1)
+    centre = packed.read(packed.times(share).dense())
     variance = replace(rows, right=(_distance(rows.right, centre) + (n - hits) / hits * abs2(centre)) / size).dense()
     return Moments(n, *(term.layout.place(term.layout.to_block(x)) for x in (mean, variance)))
 

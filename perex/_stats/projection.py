@@ -5,7 +5,7 @@ depends on the leaf's shape alone, so any two forms of one gradient get the same
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -16,7 +16,7 @@ from jax import Array
 from perex._chunks import map_chunks, working_bytes
 from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
-from perex._forms.layout import Layout
+from perex._forms.layout import Layout, Shape
 from perex._forms.term import Term
 from perex._numerics import PyTree, check_count, einsum, mix_bits, wide_dtype, widen
 from perex._stats.trees import flatten, statistic, total
@@ -41,33 +41,43 @@ def _axes_by_role(layout: Layout) -> dict[Role, list[int]]:
     return axes
 
 
+def _table(signs: Signs, window: Sequence[range], axes: Sequence[int], index: Array) -> Array:
+    """The product of the signs of `axes`, at a row-major `index` into their part of `window`."""
+    product = jnp.ones((*index.shape, 1), jnp.float32)
+    for axis in reversed(axes):
+        part = window[axis]
+        if len(part) >= index.size:
+            product *= signs(axis, part.start + part.step * (index % len(part)))
+        else:
+            product *= signs(axis, jnp.arange(part.start, part.stop, part.step))[index % len(part)]
+        index //= len(part)
+    return product
+
+
 def _of_term(term: Term, signs: Signs) -> Array:
-    layout, axes = term.layout, _axes_by_role(term.layout)
+    layout = term.layout
+    k, m, n = (partial(_table, signs, layout.window, axes) for axes in _axes_by_role(layout).values())
+    right = einsum("ktn,nd->ktd", widen(term.form.right), n(jnp.arange(layout.size("n"))))
+    return jnp.sum(term.form.left_times(m) * right * k(jnp.arange(layout.size("k")))[:, None], axis=(0, 1))
 
-    def table(role: Role, index: Array) -> Array:
-        product = jnp.ones((*index.shape, 1), jnp.float32)
-        for axis in reversed(axes[role]):
-            part = layout.window[axis]
-            if role == "m" and len(part) > index.size:
-                product *= signs(axis, part.start + part.step * (index % len(part)))
-            else:
-                product *= signs(axis, jnp.arange(part.start, part.stop, part.step))[index % len(part)]
-            index //= len(part)
-        return product
 
-    left = term.form.left_times(partial(table, "m"))
-    right = einsum("ktn,nd->ktd", widen(term.form.right), table("n", jnp.arange(layout.size("n"))))
-    return jnp.sum(left * right * table("k", jnp.arange(layout.size("k")))[:, None], axis=(0, 1))
+def _halves(shape: Shape) -> list[range]:
+    """Cuts the axes in two runs of about equal size, the larger first."""
+    cut = min(range(len(shape) + 1), key=lambda i: max(math.prod(shape[:i]), math.prod(shape[i:])))
+    return sorted([range(cut), range(cut, len(shape))], key=lambda axes: -_entries(shape, axes))
+
+
+def _entries(shape: Shape, axes: range) -> int:
+    return math.prod(shape[axis] for axis in axes)
 
 
 def _of_array(x: Array, signs: Signs) -> Array:
-    """Contracts the longest axis by a matmul, which leaves the least to do entry by entry."""
+    """Contracts the larger half of the axes by a matmul, which leaves the least to do entry by entry."""
     x = x.reshape(x.shape or 1)
-    longest, *others = sorted(range(x.ndim), key=lambda axis: -x.shape[axis])
-    y = einsum("i...,id->...d", x.transpose(longest, *others), signs(longest, jnp.arange(x.shape[longest])))
-    for axis in others:
-        y = jnp.sum(jnp.moveaxis(y, 0, -2) * signs(axis, jnp.arange(x.shape[axis])), axis=-2)
-    return y
+    window, halves = tuple(map(range, x.shape)), _halves(x.shape)
+    large, small = (_table(signs, window, axes, jnp.arange(_entries(x.shape, axes))) for axes in halves)
+    x = x.transpose(*halves[0], *halves[1]).reshape(len(large), len(small))
+    return jnp.sum(einsum("ij,id->jd", x, large) * small, axis=0)
 
 
 def _is_separable(term: Term) -> bool:
@@ -92,7 +102,7 @@ def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
         return _of_array(term.dense(), signs)
 
     # For each direction: a table of signs, and so many numbers for each example.
-    longest = max(shape, default=1)
+    longest = _entries(shape, _halves(shape)[0])
     table = max(
         t.layout.size("n") + (t.form.name != "rows") * t.layout.size("m") if _is_separable(t) else longest
         for t in leaf.terms

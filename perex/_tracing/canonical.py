@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import primitives as prims
 
 from perex._forms.conv import Geometry
-from perex._numerics import widen
+from perex._numerics import quick_sum, widen
 from perex._tracing.graph import Step
 
 _MOST_OFFSETS = 49
@@ -24,17 +24,24 @@ def conv_padding(step: Step) -> tuple[tuple[int, int, int], ...]:
     return tuple((int(low), int(high), int(dilation) - 1) for (low, high), dilation in sides)
 
 
-def bind_for_loops(step: Step, args: Sequence[Any]) -> list[Any]:
-    """Runs a step, with a convolution's channels moved last.
+def bind_for_loops(step: Step, args: Sequence[Any], examples: int) -> list[Any]:
+    """Runs a step that will be mapped over about so many `examples` at a time."""
+    if step.primitive.name == "ragged_dot_general":  # `vmap` has no rule for it
+        return jax.custom_batching.sequential_vmap(lambda *xs: step.bind(xs))(*args)
+    if step.primitive is prims.conv_general_dilated_p:
+        return _convolution(step, args)
+    if step.primitive is prims.reduce_sum_p and step.inputs[0].aval.dtype == np.float32:
+        return [quick_sum(jnp.asarray(args[0]), step.params["axes"], examples)]
+    return step.bind(args)
+
+
+def _convolution(step: Step, args: Sequence[Any]) -> list[Any]:
+    """Moves the channels last.
 
     On a CPU, XLA does that itself only outside loops. Inside one, such as the loop over microbatches,
     a convolution in any other layout (every backward one) is 5 to 80 times slower. A depthwise one
     is slow in any layout, and becomes a sum of shifted products.
     """
-    if step.primitive.name == "ragged_dot_general":  # `vmap` has no rule for it
-        return jax.custom_batching.sequential_vmap(lambda *xs: step.bind(xs))(*args)
-    if step.primitive is not prims.conv_general_dilated_p:
-        return step.bind(args)
     (x_batch, x_in, *x_space), (w_out, w_in, *w_space), (y_batch, y_out, *y_space) = step.params["dimension_numbers"]
     last = len(x_space) + 1
     image = (0, last, *range(1, last))

@@ -36,14 +36,15 @@ def fingerprint(jaxpr: Any) -> Hashable:
     steps = []
     for eqn in body.eqns:
         params = [eqn.params["call_jaxpr"]] if eqn.primitive in _WITH_RULES else eqn.params.items()
-        steps.append((eqn.primitive, _parameter(tuple(params)), *map(atom, eqn.invars)))
+        steps.append((eqn.primitive, parameter(tuple(params)), *map(atom, eqn.invars)))
         numbers.update((v, (len(steps), i)) for i, v in enumerate(eqn.outvars))  # type: ignore[misc]
     return tuple(v.aval for v in [*body.constvars, *body.invars]), tuple(steps), tuple(map(atom, body.outvars))
 
 
-def _parameter(x: Any) -> Hashable:
+def parameter(x: Any) -> Hashable:
+    """A hashable stand-in for a primitive's parameter."""
     if is_jaxpr(x):
         return fingerprint(x), tuple(map(_Identity, opened(x)[1]))
     if isinstance(x, (tuple, list)):
-        return tuple(map(_parameter, x))
+        return tuple(map(parameter, x))
     return x if isinstance(x, Hashable) else _Identity(x)

@@ -21,6 +21,7 @@ from perex._tracing.compat import opened, scan_counts
 _INTERNAL = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 KNOWN = (int, float, complex, np.generic, np.ndarray)  # constants whose value can be read while tracing
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_WAKING_BYTES = 40_000
 
 
 @dataclass(eq=False, slots=True)
@@ -80,6 +81,11 @@ class Graph:
     steps: list[Step] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
+    def __call__(self, *args: Any) -> list[Any]:
+        env = dict(zip(self.inputs, args, strict=True))
+        run(self.steps, env)
+        return [env.get(v, v.constant) for v in self.outputs]
+
     def dependents(self, sources: Iterable[Value], *, collectives: bool = False) -> set[Value]:
         """The values that may change with `sources`, or with the place along a named axis."""
         found = set(sources)
@@ -116,16 +122,22 @@ class Graph:
             live.update(fresh)
         return max(peak, total)
 
-    def reread_bytes(self, varying: set[Value]) -> int:
-        """The weights that a scan reads again at every step, counted each time."""
-        scans = (step for step in self.steps if step.primitive is prims.scan_p)
-        return max(
-            (
-                s.params["length"] * sum(v.nbytes for v in s.inputs[: scan_counts(s.params)[0]] if v not in varying)
-                for s in scans
-            ),
-            default=0,
-        )
+    def fixed_bytes(self, varying: set[Value]) -> int:
+        """What a run costs however few examples it has, as bytes that take as long to move.
+
+        Each product reads its weights, and each kernel that XLA shares among threads has to wake them.
+        """
+        total = 0
+        for step in self.steps:
+            if varying.isdisjoint(step.inputs):
+                continue
+            if step.primitive is prims.scan_p:
+                own = (inner for inner, outer in zip(step.body.inputs, step.inputs, strict=True) if outer in varying)
+                carry = step.body.inputs[scan_counts(step.params)[0] :][: scan_counts(step.params)[1]]
+                total += step.params["length"] * step.body.fixed_bytes(step.body.dependents([*own, *carry]))
+            elif step.primitive in (prims.dot_general_p, prims.conv_general_dilated_p):
+                total += _WAKING_BYTES + sum(v.nbytes for v in step.inputs if v not in varying)
+        return total
 
 
 def _scan_dependents(step: Step, found: set[Value]) -> list[Value]:

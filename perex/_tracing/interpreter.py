@@ -36,17 +36,15 @@ class Interpreter:
     rules: dict[Primitive, Rule]
     varying: set[Value]  # what differs between examples
     rows_only: bool = False  # keep lookups as rows whatever their size, and nothing else
+    examples: int = 1  # about how many will run at a time
     zeros: set[Value] = field(default_factory=set)
     env: dict[Value, Any] = field(default_factory=dict)
     readers: dict[Value, Step | None] = field(default_factory=dict)  # who needs a value as an array
     makers: dict[Value, Step] = field(default_factory=dict)
-    memo: dict[Any, Array] = field(default_factory=dict)
 
     def __call__(self, inputs: Sequence[Any], gradients: Sequence[bool]) -> list[Any]:
         """Returns terms for the outputs marked in `gradients`, and arrays for the others."""
-        outputs = list(zip(self.graph.outputs, gradients, strict=True))
-        self.readers.update((v, None) for v, gradient in outputs if not gradient)
-        tail = self._tail()
+        outputs, tail = list(zip(self.graph.outputs, gradients, strict=True)), self.find_tail(gradients)
         self.env.update(zip(self.graph.inputs, inputs, strict=True))
         for step in self.graph.steps:
             self.makers.update(dict.fromkeys(step.outputs, step))
@@ -54,10 +52,12 @@ class Interpreter:
                 self.zeros.update(step.outputs if self.is_zero(step.inputs[0]) else ())
             self.env.update(zip(step.outputs, self._run(step, step in tail), strict=True))
         results = [self.finished(v) if gradient else self.array(v) for v, gradient in outputs]
-        self.env, self.memo = {}, {}  # no tracer may outlive its trace
+        self.env = {}  # no tracer may outlive its trace
         return results
 
-    def _tail(self) -> set[Step]:
+    def find_tail(self, gradients: Sequence[bool]) -> set[Step]:
+        """Also fills in `readers`."""
+        self.readers = {v: None for v, gradient in zip(self.graph.outputs, gradients, strict=True) if not gradient}
         tail = set()
         for step in reversed(self.graph.steps):
             rule = self.rules.get(step.primitive)
@@ -75,7 +75,7 @@ class Interpreter:
                 return self.rules[step.primitive].apply(self, step)
             except Unfactorable:
                 pass
-        outputs = bind_for_loops(step, [self.array(v) for v in step.inputs])
+        outputs = bind_for_loops(step, [self.array(v) for v in step.inputs], self.examples)
         return [(Term.of(x, reason=self.broken_by(step)),) for x in outputs] if factored and in_tail else outputs
 
     def is_wanted(self, v: Value) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import primitives as prims
 
+from perex._chunks import chunk_size
 from perex._forms.factored import example_axes
 from perex._forms.sums import Terms
 from perex._numerics import PyTree
@@ -17,6 +19,7 @@ from perex._tracing.compat import opened
 from perex._tracing.graph import Graph, Step, Value, inline, run
 from perex._tracing.interpreter import Interpreter
 from perex._tracing.rules import RULES
+from perex._tracing.simplify import views_of
 
 
 def constants(jaxpr: Any) -> list[Any]:
@@ -30,9 +33,13 @@ def interpreter(jaxpr: Any, varying: Sequence[bool], *, rows_only: bool = False)
     return Interpreter(graph, RULES, own, rows_only)
 
 
+def _first(count: int, run: Interpreter) -> list[bool]:
+    return [i < count for i in range(len(run.graph.outputs))]
+
+
 def cut(run: Interpreter, arrays: Sequence[Any], count: int) -> tuple[list[Terms], list[Array]]:
     """Returns the first `count` outputs as terms, and the others as arrays."""
-    outputs = run(arrays, [i < count for i in range(len(run.graph.outputs))])
+    outputs = run(arrays, _first(count, run))
     return outputs[:count], outputs[count:]
 
 
@@ -56,12 +63,14 @@ class Program:
         body, _ = opened(jaxpr)
         types = [v.aval for v in [*body.constvars, *body.invars]]
         cutter = interpreter(jaxpr, [*batched, True])
-        trace = jax.make_jaxpr(lambda *xs: cut(cutter, xs, count), return_shape=True, axis_env=axis_env(*axis))
-        traced, outputs = trace(*types)
-        held, graph = constants(traced), inline(traced, constants_as_inputs=True)
+        cutter.find_tail(_first(count, cutter))
         # A weight's gradient, or one layer's in a scan, is there once for the whole batch.
         weights = {v.nbytes // (n or 1) for v in cutter.graph.outputs[:count] for n in (1, *v.shape[:1])}
         plain = cutter.graph.peak_bytes(cutter.varying.intersection(cutter.readers), without=weights)
+        cutter.examples = chunk_size(axis[1], plain)
+        trace = jax.make_jaxpr(lambda *xs: cut(cutter, xs, count), return_shape=True, axis_env=axis_env(*axis))
+        traced, outputs = trace(*types)
+        held, graph = constants(traced), inline(traced, constants_as_inputs=True)
         return cls(graph, held, [*[False] * len(held), *batched, False], jax.tree.structure(outputs), axis[0], plain)
 
     @cached_property
@@ -77,6 +86,19 @@ class Program:
     def terms(self) -> list[Terms]:
         """The gradients, with the graph's values for arrays."""
         return self.structure.unflatten(self.graph.outputs)[0]
+
+    @property
+    def factor_bytes(self) -> int:
+        """What one example's terms take."""
+        return sum(v.nbytes for v in self.varying.intersection(jax.tree.leaves(self.terms)))
+
+    @property
+    def stacked_bytes(self) -> int:
+        """The part of them that scans stack, steps first. Statistics copy it to put the examples first."""
+        scans = (step for step in self.graph.steps if step.primitive is prims.scan_p)
+        views = views_of(self.graph, (v for step in scans for v in step.outputs if v in self.varying))
+        factors = jax.tree.leaves([t for terms in self.terms for t in terms if t.form.name != "dense"])
+        return sum(v.nbytes for v in {views[v] for v in factors if v in views})
 
     def example_bytes(self, seeds: int) -> int:
         """An estimate of the memory that each example takes."""

@@ -1,6 +1,7 @@
 """The rule for `scan`: the body's factors leave the loop as stacked outputs."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ from perex._forms.sums import Terms, notes
 from perex._forms.term import Term
 from perex._mesh import zeros
 from perex._numerics import wide_dtype
-from perex._tracing.compat import scan_counts
-from perex._tracing.graph import Graph, Step, Value
+from perex._tracing.compat import opened, scan_counts
+from perex._tracing.graph import Graph, Step, Value, inline
 from perex._tracing.interpreter import Interpreter
+from perex._tracing.simplify import views_of, without_repeats
 
 
 def _accumulators(step: Step) -> list[int]:
@@ -61,9 +63,9 @@ def scan_rule(run: Interpreter, step: Step) -> list[Terms | Array]:
     consts = [run.array(v) for v in step.inputs[:n_consts]]
     seen: dict[Any, Any] = {}  # what tracing the body finds out
 
-    def loop(state: Any, xs: list[Array]) -> tuple[Any, list[Array]]:
+    def loop(state: Any, xs: list[Array]) -> tuple[Any, Any]:
         carry, totals = state
-        inner = Interpreter(body, run.rules, varying, run.rows_only, set(known_zeros))
+        inner = Interpreter(body, run.rules, varying, run.rows_only, run.examples, set(known_zeros))
         outputs = inner([*consts, *(carry.get(i, ()) for i in range(n_carry)), *xs], wanted)
         emitted = {i: outputs[i] for i in stacked}
         for i in sums:
@@ -71,24 +73,53 @@ def scan_rule(run: Interpreter, step: Step) -> list[Terms | Array]:
             if rest := [term for term in outputs[i] if not _stacks_well(term)]:
                 seen[i] = notes(rest)
                 totals[i] += sum(term.dense() for term in rest).astype(totals[i].dtype)  # type: ignore[union-attr]
-        leaves, seen["structure"] = jax.tree.flatten(emitted)
-        distinct = {id(x): x for x in leaves}
-        seen["places"] = [list(distinct).index(id(x)) for x in leaves]
-        return ({i: outputs[i] for i in carried}, totals), list(distinct.values())
+        return ({i: outputs[i] for i in carried}, totals), emitted
 
     start = (
         {i: run.array(step.inputs[n_consts + i]) for i in carried},
         {i: zeros(step.outputs[i].aval, wide_dtype(step.outputs[i].aval.dtype)) for i in sums},
     )
     xs = [run.array(v) for v in step.inputs[n_consts + n_carry :]]
-    (results, totals), ys = lax.scan(loop, start, xs, p["length"], p["reverse"], p["unroll"])
-    emitted = seen["structure"].unflatten(ys[i] for i in seen["places"])
+    (results, totals), emitted = _lean_scan(loop, start, xs, p["length"], p["reverse"], p["unroll"])
     for i in stacked:
         results[i] = tuple(term.stack() for term in emitted[i]) if wanted[i] else emitted[i]
     for i in sums:
         dense = (Term.of(totals[i], **seen[i]),) if i in seen else ()
         results[i] = (*run.terms(step.inputs[n_consts + i]), *(term.fold() for term in emitted[i]), *dense)
     return [results[i] for i in range(len(step.outputs))]
+
+
+def _lean_scan(body: Callable[[Any, list[Array]], tuple[Any, Any]], start: Any, xs: list[Array], *options: Any) -> Any:
+    """`lax.scan`, which stacks equal results once, and takes those that are its inputs from `xs`.
+
+    Weights that read one input or feed one sum have equal factors, and an RNN's inputs are factors.
+    """
+    finish: Any = None
+
+    def step(state: Any, x: list[Array]) -> tuple[Any, list[Array]]:
+        nonlocal finish
+        jaxpr, (state_type, results) = jax.make_jaxpr(body, return_shape=True)(state, x)
+        graph = without_repeats(inline(jaxpr, constants_as_inputs=True))
+        carry = jax.tree.structure(state_type)
+        ends, wanted = graph.outputs[: carry.num_leaves], graph.outputs[carry.num_leaves :]
+        slices = graph.inputs[len(graph.inputs) - len(x) :]
+        views = views_of(graph, slices)
+        kept, taken = (list(dict.fromkeys(v for v in wanted if (v in views) == kind)) for kind in (False, True))
+
+        def finish(stacked: list[Array]) -> Any:
+            again = (
+                jax.vmap(Graph(slices, [s for s in graph.steps if not views.keys().isdisjoint(s.outputs)], taken))(*xs)
+                if taken
+                else []
+            )
+            found = dict(zip(kept + taken, stacked + again, strict=True))
+            return jax.tree.structure(results).unflatten(found[v] for v in wanted)
+
+        outputs = Graph(graph.inputs, graph.steps, ends + kept)(*opened(jaxpr)[1], *jax.tree.leaves((state, x)))
+        return carry.unflatten(outputs[: len(ends)]), outputs[len(ends) :]
+
+    end, stacked = lax.scan(step, start, xs, *options)
+    return end, finish(stacked)
 
 
 def _stacks_well(term: Term) -> bool:

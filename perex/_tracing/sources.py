@@ -31,12 +31,8 @@ def outer_product(run: Interpreter, step: Step) -> Term:
     contracted, batch = step.params["dimension_numbers"]
 
     def factor(v: Value, summed: Sequence[int], paired: Sequence[int]) -> Array:
-        # Weights that read one input then hold one array, which a scan stacks once.
-        key = (v, tuple(summed), tuple(paired))
-        if key not in run.memo:
-            free = [i for i in range(len(v.shape)) if i not in (*summed, *paired)]
-            run.memo[key] = _grouped(jnp.asarray(run.array(v)), paired, summed, free)
-        return run.memo[key]
+        free = [i for i in range(len(v.shape)) if i not in (*summed, *paired)]
+        return _grouped(jnp.asarray(run.array(v)), paired, summed, free)
 
     left, right = map(factor, step.inputs, contracted, batch)
     runs: list[Run] = [("k", len(left)), ("m", left.shape[2]), ("n", right.shape[2])]

@@ -12,8 +12,8 @@ from perex._stats import basic, norms
 
 Function = Callable[..., Any]
 
-FACTORS = Job(small=False)
-_ARRAYS = Job(basic.dense, small=False)
+FACTORS = Job(keeps="factors")
+_ARRAYS = Job(basic.dense, keeps="arrays")
 
 
 def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._calling.call import Convention, Options
-from perex._calling.job import Gradients, Job
+from perex._calling.job import Gradients, Job, Keeps
 from perex._calling.transform import Engine, named_after, transform
 from perex._chunks import map_chunks, scan_chunks
 from perex._forms.factored import Factored, map_examples, split_examples
@@ -25,7 +25,7 @@ from perex._transforms.gradients import Function
 class _EachOutput(Job):
     """The gradient of every output entry, factored, with the two leading axes [B, outputs]."""
 
-    small: bool = False
+    keeps: Keeps = "factors"
 
     is_loss = False
 
@@ -49,6 +49,8 @@ def _flat(leaves: list[Factored]) -> list[Factored]:
 
 @dataclass(frozen=True)
 class _Jacobian(_EachOutput):
+    keeps: Keeps = "arrays"
+
     def differentiate(self, f: Callable[..., Any], primals: list[Array], seed: Array, key: Array | None) -> Any:
         jaxpr, (out, _) = jax.make_jaxpr(f, return_shape=True)(primals)
         shorter = sum(x.size for x in primals) < out.size and allows_forward_mode(jaxpr)
