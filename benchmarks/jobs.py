@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,11 @@ JOBS = (
 OF_EACH_OUTPUT = ("jacobian", "ntk", "fisher")
 HOLD_ALL = ("dense", "gram", "jacobian", "ntk")  # the peers need every gradient at once
 MOST_BYTES = 4e9  # of per-example gradients that a contender may hold at once
+
+
+class _Weighted(NamedTuple):
+    weight: Array
+    tree: Any
 
 
 @dataclass
@@ -86,8 +91,19 @@ def _norm(g: Any) -> Array:
     return jnp.sqrt(sum(jnp.sum(x * x) for x in leaves(g)))
 
 
+def _scale(g: Any) -> Array:
+    return jnp.minimum(1, MAX_NORM / _norm(g))
+
+
 def _clip(g: Any) -> Any:
-    return tree_map(partial(jnp.multiply, jnp.minimum(1, MAX_NORM / _norm(g))), g)
+    return tree_map(partial(jnp.multiply, _scale(g)), g)
+
+
+def _total(x: Any) -> Any:
+    """Sums over a microbatch. JAX 0.10 can take 100 times as long to multiply and sum as for this product."""
+    if not isinstance(x, _Weighted):
+        return x.sum(0)
+    return tree_map(lambda g: g[0] * x.weight[0] if len(g) == 1 else jnp.tensordot(x.weight, g, 1), x.tree)
 
 
 def _gram(g: Any, rows: int) -> Array:
@@ -120,7 +136,7 @@ def with_vmap(job: str, size: int, i: Inputs) -> Any:
 
     def mean(f: Callable[..., Any], extra: Array = i.y) -> Any:
         def part(x: Array, y: Array) -> Any:
-            return tree_map(lambda g: g.sum(0), jax.vmap(f)(x, y))
+            return tree_map(_total, jax.vmap(f)(x, y), is_leaf=lambda v: isinstance(v, _Weighted))
 
         chunks = tree_map(lambda a: a.reshape(-1, size, *a.shape[1:]), (i.x, extra))
         if size == batch:
@@ -143,7 +159,7 @@ def with_vmap(job: str, size: int, i: Inputs) -> Any:
     def weighted(x: Array, y: Array) -> Any:
         g = grad(x, y)
         dot = optax.tree.vdot(g, i.params)
-        return tree_map(partial(jnp.multiply, dot), g), g, dot
+        return _Weighted(dot, g), g, dot
 
     if job == "variance":
         first, second = mean(lambda x, y: (g := grad(x, y), tree_map(jnp.square, g)))
@@ -156,7 +172,7 @@ def with_vmap(job: str, size: int, i: Inputs) -> Any:
     return {
         "dense": lambda: each(grad),
         "norms": lambda: each(lambda x, y: _norm(grad(x, y))),
-        "clip": lambda: tree_map(lambda a: a * batch, mean(lambda x, y: _clip(grad(x, y)))),
+        "clip": lambda: tree_map(lambda a: a * batch, mean(lambda x, y: _Weighted(_scale(g := grad(x, y)), g))),
         "gram": lambda: _gram(each(grad), batch),
         "jacobian": lambda: each(jacobian),
         "fisher": lambda: mean(exact),

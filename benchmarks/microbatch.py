@@ -36,12 +36,15 @@ def fastest(problem: Problem, job: str, known: dict[str, int]) -> tuple[int, Con
         best = min(map(seconds, tried), default=math.inf)
         tried[size] = contender = jobs.contender(problem, partial(jobs.with_vmap, job, size))
         contender.time()
-        while len(sizes) > 1 and seconds(size) < 2 * best + 0.02 and _needs_more(contender.times):
+        while len(sizes) > 1 and _needs_more(contender.times, best):
             contender.time()
         slower = seconds(size) > 1.1 * best
     known[job] = size = min(tried, key=seconds)
     return size, tried[size]
 
 
-def _needs_more(times: list[float]) -> bool:
-    return sum(times) < 0.15 or (len(times) < 3 and sum(times) < 1)
+def _needs_more(times: list[float], best: float) -> bool:
+    """A first run can be far slower than the rest. After that, only a close contender runs on."""
+    if len(times) == 1:
+        return times[0] < min(3 * best + 0.5, 3)
+    return min(times) < 1.5 * best and sum(times[1:]) < 0.2

@@ -68,11 +68,9 @@ def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float
     is already three times as fast.
     """
     for _ in range(rounds):
-        for contender in contenders.values():
-            peers = [min(c.times) for name, c in contenders.items() if c.times and name not in NOT_PEERS]
-            hopeless = contender is not contenders.get("perex") and sum(contender.times) > 3 * min(
-                peers, default=math.inf
-            )
+        for name, contender in contenders.items():
+            peers = [min(c.times) for peer, c in contenders.items() if c.times and peer not in NOT_PEERS]
+            hopeless = name not in NOT_PEERS and sum(contender.times) > 3 * min(peers, default=math.inf)
             if sum(contender.times) < seconds or (len(contender.times) < 3 and not hopeless):
                 start = time.perf_counter()
                 contender.time()

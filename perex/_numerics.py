@@ -79,10 +79,16 @@ def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) 
         return x.reshape(shape) if x.size else x.sum(tuple(axes))
     n = math.prod(x.shape[i] for i in long)
     adjacent = math.prod(x.shape[long[0] : long[-1] + 1]) == n
-    if jax.default_backend() != "cpu" or not adjacent or not 1 << 12 <= x.size * examples <= 1 << 18:
+    # A product adds in sequence where a reduction adds in a tree, so a long one would lose digits.
+    if jax.default_backend() != "cpu" or not adjacent or n > 1 << 12 or not 1 << 12 <= x.size * examples <= 1 << 18:
         return jax.lax.reduce_sum(x, tuple(axes))
-    x, ones = x.reshape(math.prod(x.shape[: long[0]]), n, -1), jax.lax.full([n], 1, x.dtype)
-    return jax.lax.dot_general(x, ones, (([1], [0]), ([], [])), jax.lax.Precision.HIGHEST).reshape(shape)
+    x = x.reshape(math.prod(x.shape[: long[0]]), n, -1)
+    dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
+    if x.shape[2] == 1:
+        return dot(x, jax.lax.full([n], 1, x.dtype), (([1], [0]), ([], []))).reshape(shape)
+    # Ones that seem to differ between examples keep the product batched, so that `x` is not transposed.
+    ones = jnp.where(x[:, :, 0] == 0, 1, 1).astype(x.dtype)
+    return dot(ones, x, (([1], [1]), ([0], [0]))).reshape(shape)
 
 
 def sum_leading(x: Array) -> Array:
@@ -93,12 +99,20 @@ def sum_leading(x: Array) -> Array:
 def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
     """Σᵢ fun(x[i], *vectors[i]), widened, for a `fun` that works entry by entry and broadcasts.
 
-    A few are added one by one, which XLA fuses with `fun` into one pass. More are summed by a matmul.
+    XLA fuses a few additions with `fun` into one pass, so a large `x` is cut into a few slabs that are
+    added first. A matmul sums the rest.
     """
-    if 0 < len(x) <= FEW and jax.device_count() == 1:
-        entries = ((jax.lax.index_in_dim(y, i, keepdims=False) for y in (x, *vectors)) for i in range(len(x)))
-        return reduce(jnp.add, (widen(fun(*entry)) for entry in entries))
-    x = widen(fun(x, *(leading(vector, x) for vector in vectors)))
+    slab = len(x) // FEW if len(x) > FEW else 1
+    if len(x) and jax.device_count() == 1 and (len(x) <= FEW or x.size > 1 << 17):
+        arrays, end = (x, *(leading(vector, x) for vector in vectors)), min(len(x), FEW * slab)
+        slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))
+        total = reduce(jnp.add, (widen(fun(*parts)) for parts in slabs))
+        total = total[0] if slab == 1 else _by_matmul(total)
+        return total if end == len(x) else total + sum_over(fun, *(y[end:] for y in (x, *vectors)))
+    return _by_matmul(widen(fun(x, *(leading(vector, x) for vector in vectors))))
+
+
+def _by_matmul(x: Array) -> Array:
     return einsum("b,bp->p", jnp.ones(len(x), x.dtype), x.reshape(len(x), math.prod(x.shape[1:]))).reshape(x.shape[1:])
 
 

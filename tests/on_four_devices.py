@@ -11,7 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import perex
-from tests.reference import close, compiled, integers, normal
+from tests.reference import close, compiled, integers, loop, normal
 
 PARAMS = {
     "table": normal(64, 32) / 4,
@@ -79,6 +79,23 @@ def test_a_sharded_batch(name, kind, expected):
         assert moves <= {"all-reduce"}
     if name.startswith("norm"):
         assert got.sharding.spec == P("data")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_careful_passes_and_tiles_on_a_sharded_batch(kind, monkeypatch):
+    monkeypatch.setattr("perex._forms.tiles.working_bytes", lambda: 1 << 12)
+    linear, w = lambda w, a, g: (a @ w * g).sum(), np.zeros((70, 24), "f4")
+    a, g = normal(8, 2, 70), normal(8, 2, 24)
+    a[[1, 6], 1], g[[1, 6]] = a[[1, 6], 0] + 1e-3 * normal(2, 70), 1e3 * g[[1, 6], :1] * np.array([[1], [-1]])
+    near = [1 + 1e-3 * x[:, :1] * (abs(x[:, :1]) < 9) for x in (a, g)]
+    norms, moments = jax.jit(perex.per_example_grad_norm(linear)), jax.jit(perex.grad_moments(linear))
+    expected = loop(linear, w, a, g)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        sharded, sharded_near = jax.device_put(((a, g), near), P("data"))
+        got = norms(w, *sharded), moments(w, *sharded).variance, moments(w, *sharded_near).variance
+    np.testing.assert_allclose(got[0], np.linalg.norm(expected, axis=(1, 2)), rtol=1e-3)
+    close(got[1], expected.var(0), 1e-3)
+    np.testing.assert_allclose(got[2], loop(linear, w, *near).var(0), rtol=2e-3)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -37,7 +37,7 @@ def test_every_weight_is_recognised(name):
     assert [row for row in weights if "dense" in row.form or "chunks" in row.method] == []
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn", "gpt", "bag", "scan32"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "gpt", "bag", "scan32", "lstm", "vit"])
 def test_memory_of_norms_and_clipping(name):
     _, loss, args = problem(name)
     assert memory(perex.per_example_grad_norm(loss), *args) <= 1.5 * plain_memory(name)
@@ -76,6 +76,18 @@ def test_flops_are_those_of_one_gradient():
         )
 
     assert together(perex.stats.gram, perex.stats.norm) - together(perex.stats.gram) < 0.01 * plain
+
+
+def test_the_variance_of_a_table_takes_no_second_table():
+    _, loss, args = problem("bag")
+    assert memory(lambda *a: perex.grad_moments(loss)(*a).variance, *args) < 1.2 * plain_memory("bag")
+
+
+def test_a_weight_penalty_leaves_the_variance_factored():
+    _, loss, args = problem("mlp")
+    penalised = lambda p, *batch: loss(p, *batch) + sum((w**2).sum() for w in p.values())
+    # A loop over the examples would be counted once, and fall below the range.
+    assert 1.4 < flops(perex.grad_moments(penalised), *args) / flops(jax.grad(loss), *args) < 2
 
 
 def two_layers(p, x):

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import perex
-from tests.reference import check, close, integers, normal
+from tests.reference import check, close, integers, loop, normal
 
 W, X = normal(16, 12) / 4, normal(4, 2, 16)
 MASK = normal(16, 12, seed=1) > 0
@@ -97,6 +97,20 @@ def test_masks_and_penalties_inside_a_scan():
     check(loss, normal(2, 16, 16) / 4, X, form="outer + shared")
 
 
+def test_a_scan_stacks_each_factor_once_and_none_of_its_inputs():
+    def loss(p, x):
+        cell = lambda h, u: (jnp.tanh(h @ p["h"] + u @ p["u"]), None)
+        return score(lax.scan(cell, x[:, 0], x.swapaxes(0, 1))[0])
+
+    params = {"h": normal(16, 16) / 4, "u": normal(16, 16, seed=1) / 4}
+    check(loss, params, X, form="outer")
+    (inner,) = (
+        e.params["jaxpr"] for e in jax.make_jaxpr(perex.factored_grad(loss))(params, X).eqns if "jaxpr" in e.params
+    )
+    _, backward = (e for e in inner.eqns if e.primitive.name == "scan")
+    assert [v.aval.size for v in backward.outvars if v.aval.shape[:2] == (2, 4)] == [2 * 4 * 16]  # the cotangents
+
+
 def test_nested_scans():
     def loss(w, x):
         inner = lambda h, _: (jnp.tanh(h @ w), None)
@@ -159,6 +173,19 @@ def test_wide_images_and_depthwise_kernels_are_multiplied_out(options):
     factored = check(*convolution(4, 8, size=(8, 7), **options), everything=False)
     assert factored.form == "conv"
     assert factored.nbytes == np.prod(factored.shape) * 4
+
+
+@pytest.mark.parametrize("name", CONVS)
+def test_many_pixels_are_multiplied_out_by_kernel_rows(name):
+    options = CONVS[name] | {"size": {"1-D": (40,), "3-D": (4, 3, 3)}.get(name, (9, 10))}
+    loss, w, x = convolution(32, 4, **options)
+    close(jax.jit(perex.per_example_grad(loss))(w, x), loop(loss, w, x))
+    assert "scan" in str(jax.make_jaxpr(perex.per_example_grad(loss))(w, x))
+
+
+def test_the_gram_matrix_of_a_strided_convolution_with_two_images_each():
+    one, w, x = convolution(64, 64, size=(4, 3), window_strides=(2, 1))
+    check(lambda w, x: one(w, x.reshape(-1, *x.shape[2:])), w / 4, np.stack([x, x[::-1] ** 2], 1), form="conv")
 
 
 TABLE = normal(30, 6)

@@ -7,7 +7,7 @@ import pytest
 
 import perex
 from tests import models
-from tests.reference import clipped_sum, close, flat, loop, matrix, normal
+from tests.reference import clipped_sum, close, flat, integers, loop, matrix, normal
 
 W = np.zeros((32, 24), "f4")
 
@@ -63,6 +63,13 @@ def test_cancelling_tokens_never_break_the_bound(gap):
         close(perex.per_example_grad_norm(linear)(W, a, g), np.linalg.norm(matrix(loop(linear, W, a, g)), axis=1), 1e-3)
 
 
+def test_only_some_examples_cancel():
+    a, g = normal(7, 2, 32), normal(7, 2, 24)
+    a[[1, 6], 1], g[[1, 6]] = a[[1, 6], 0] + 1e-3 * normal(2, 32), 1e3 * g[[1, 6], :1] * np.array([[1], [-1]])
+    expected = np.linalg.norm(matrix(loop(linear, W, a, g)), axis=1)
+    np.testing.assert_allclose(perex.per_example_grad_norm(linear)(W, a, g), expected, rtol=1e-3)
+
+
 def test_a_factor_whose_square_underflows_cannot_break_the_bound():
     a, g = np.full((1, 1, 32), 1e18, "f4"), np.full((1, 1, 24), 5e-20, "f4")
     assert np.linalg.norm(perex.clipped_grad(linear, max_norm=0.1)(W, a, g)) <= 0.1
@@ -116,10 +123,47 @@ def test_variance_when_the_mean_dwarfs_it(positions, microbatch_size):
     np.testing.assert_allclose(moments(W, a, g).variance, loop(linear, W, a, g).var(0), rtol=2e-3)
 
 
-def test_the_variance_of_a_row_that_every_example_has():
+@pytest.mark.parametrize("rows", [50, 5000])
+def test_the_variance_of_a_row_that_every_example_has(rows):
     fun = lambda e, i, g: (e[i] * g).sum()
-    args = np.zeros((50, 4), "f4"), np.zeros((100, 1), int), 1 + 1e-3 * normal(100, 1, 4)
+    args = np.zeros((rows, 4), "f4"), integers(rows, 100, 2) * [0, 1], 1 + 1e-3 * normal(100, 2, 4)
     np.testing.assert_allclose(perex.grad_moments(fun)(*args).variance, loop(fun, *args).var(0), rtol=1e-3)
+
+
+def penalised(w, a, g, c):
+    return linear(w, a, g) + c.sum() * (w**2).sum() / 2
+
+
+@pytest.mark.parametrize("multiples", [np.full(6, 1e3, "f4"), normal(6)])
+def test_moments_under_a_weight_penalty(multiples):
+    args, mask = (normal(32, 24), normal(6, 1, 32), normal(6, 1, 24), multiples), np.arange(6) > 0
+    expected = loop(penalised, *args)[mask]
+    close(perex.grad_moments(penalised)(*args, example_mask=mask)[1:], (expected.mean(0), expected.var(0)))
+    close(perex.empirical_fisher_diag(penalised)(*args, example_mask=mask), (expected**2).mean(0))
+    by_arrays = lambda *xs: perex.per_example_grad(penalised)(*xs).var(0).sum()
+    by_factors = lambda *xs: perex.grad_moments(penalised)(*xs).variance.sum()
+    close(jax.grad(by_factors, 3)(*args), jax.grad(by_arrays, 3)(*args), 1e-3)
+
+
+def test_a_penalty_that_cancels_the_rest_of_the_gradient():
+    a, g, c = np.repeat(1 + abs(normal(1, 1, 32)), 50, 0), 1 + abs(normal(24)), normal(50)
+    args = np.outer(a[0], g), a, -c[:, None, None] * g + 1e-3 * normal(50, 1, 24), c
+    np.testing.assert_allclose(perex.grad_moments(penalised)(*args).variance, loop(penalised, *args).var(0), rtol=2e-3)
+
+
+@pytest.mark.parametrize("examples", [3, 9, 43])
+def test_statistics_of_large_arrays(examples):
+    g = 100 + normal(examples, 70, 300)
+    exact = g.astype("f8")
+    close(perex.stats.sum(g, normal(examples) ** 2), np.tensordot(normal(examples) ** 2, exact, 1))
+    np.testing.assert_allclose(perex.stats.moments(g).variance, exact.var(0), rtol=2e-3)
+
+
+@pytest.mark.parametrize("axes", [(1,), (3,), (1, 2), (2, 3), (1, 3), (1, 2, 3)])
+def test_the_models_own_sums(axes):
+    fun = lambda w, x: jnp.sin((x * w).sum(axes) / 10).sum()
+    args = normal(30), normal(5, 12, 9, 30)
+    close(perex.per_example_grad(fun)(*args), loop(fun, *args))
 
 
 def test_eigenvalues_when_the_mean_dwarfs_the_spread():

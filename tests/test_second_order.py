@@ -220,7 +220,7 @@ def test_projections_keep_inner_products_in_expectation():
     close(z @ z.T, perex.stats.gram(f), 0.05)
 
 
-def test_a_gram_matrix_in_blocks_of_columns(monkeypatch):
+def test_a_gram_matrix_a_row_at_a_time(monkeypatch):
     monkeypatch.setattr("perex._stats.gram.working_bytes", lambda: 1)
     check(lambda e, i: jnp.sin(e[i] @ e.T).sum(), normal(80, 64) / 8, integers(80, 6, 16), form="outer + rows")
 

@@ -102,6 +102,11 @@ class Factored(Summary):
         """The size of one example's gradient, multiplied out."""
         return math.prod(self.leaf_shape) * wide_dtype(self.dtype).itemsize
 
+    @property
+    def is_array(self) -> bool:
+        """Whether the gradients are held whole already."""
+        return [(t.form.name, t.shared is None, t.layout.is_whole) for t in self.terms] == [("dense", True, True)]
+
     def dense(self) -> Array:
         """The gradients as an array."""
         return self.wide().astype(self.dtype)
@@ -117,6 +122,8 @@ class Factored(Summary):
 
     def chunk_size(self) -> int:
         """How many examples to multiply out at a time."""
+        if self.is_array:
+            return max(self.shape[0], 1)
         # A few of a large leaf stay in the cache, and are summed in one pass.
         budget = max(working_bytes() // 32, min(FEW * self.example_bytes, max(working_bytes() // 2, self.nbytes)))
         return chunk_size(self.shape[0], self.example_bytes, budget)

@@ -67,7 +67,7 @@ class Term:
 
     def unit(self) -> "Term":
         """A shared term without this example's multiple."""
-        return replace(self, form=replace(self.form, right=jnp.ones(self.form.right.shape, jnp.float32)))
+        return replace(self, form=replace(self.form, right=jnp.ones(self.form.right.shape[-3:], jnp.float32)))
 
     def real(self) -> "Term":
         if self.shared is not None or isinstance(self.form, Shared):

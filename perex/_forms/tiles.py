@@ -13,6 +13,7 @@ from perex._forms.factored import Factored
 from perex._forms.layout import ROLES, Layout, Shape
 from perex._forms.outer import Outer
 from perex._forms.rows import Rows
+from perex._forms.shared import Shared
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._mesh import zeros
@@ -89,7 +90,7 @@ def over_tiles(
     """
     terms = [term for leaf in leaves for term in leaf.terms]
     layouts = {term.layout for term in terms}
-    if len(layouts) != 1 or not all(t.shared is None and isinstance(t.form, (Outer, Rows)) for t in terms):
+    if len(layouts) != 1 or any(t.shared is not None or isinstance(t.form, Shared) for t in terms):
         return fun(*leaves)
     (layout,), itemsize = layouts, wide_dtype(leaves[0].dtype).itemsize
     tiling = _Tiling.of(layout, working_bytes() * jax.device_count() // (2 * itemsize * max(examples, 1)))

@@ -13,7 +13,7 @@ from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
 from perex._numerics import PyTree, einsum, first_where, wide_dtype
 from perex._stats.inner import inner, pairable
-from perex._stats.trees import as_matrix, flatten, statistic, total
+from perex._stats.trees import SMALL_BYTES, as_matrix, flatten, statistic, total
 
 # Writing and reading one number takes about as long as this many multiply-adds.
 _MEMORY_COST = 40
@@ -71,7 +71,7 @@ def _multiplied_out(*sides: Factored) -> Array:
 
 
 def _factors_win(a: Factored, b: Factored) -> bool:
-    if not all(pairable(x, y) for x in a.terms for y in b.terms):
+    if (a.is_array and b.is_array) or not all(pairable(x, y) for x in a.terms for y in b.terms):
         return False
     pairs = a.shape[0] * b.shape[0]
     dense = pairs * a.example_bytes // 4 + _multiplying_cost(a) + (0 if b is a else _multiplying_cost(b))
@@ -87,7 +87,7 @@ def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
             continue
         if _factors_win(a, b):
             factored.append((a, b))
-        elif a.example_bytes <= 16 * max(shape):  # a product of its own would cost less than its result
+        elif a.example_bytes <= max(SMALL_BYTES, 16 * max(shape)):  # a product of its own would be mostly overhead
             small.append((a, b))
         else:
             parts.append(_multiplied_out(a) if b is a else _multiplied_out(a, b))

@@ -12,7 +12,7 @@ from perex._forms.term import Term
 
 def pairable(a: Term, b: Term) -> bool:
     """Whether `inner` works, told from layouts alone."""
-    if not a.layout.meets(b.layout) or _is_shared(a) or _is_shared(b):
+    if not a.layout.meets(b.layout) or is_shared(a) or is_shared(b):
         return True
     if a.shared is not None or b.shared is not None:
         return False
@@ -28,7 +28,8 @@ def overlapping(terms: Sequence[Term]) -> list[tuple[Term, Term]]:
     return [(a, b) for a, b in itertools.combinations(terms, 2) if a.layout.meets(b.layout)]
 
 
-def _is_shared(term: Term) -> bool:
+def is_shared(term: Term) -> bool:
+    """Whether all examples have a multiple of one array."""
     return isinstance(term.form, Shared) and term.layout.size("k") == 1
 
 
@@ -36,8 +37,8 @@ def inner(a: Term, b: Term) -> Array:
     """⟨a, b⟩ for one example of each."""
     if not a.layout.meets(b.layout):
         return jnp.zeros((), jnp.float32)
-    if _is_shared(b):
+    if is_shared(b):
         return a.dot(b.unit().dense()) * b.form.right.reshape(())
-    if _is_shared(a):
+    if is_shared(a):
         return inner(b, a).conj()
     return a.form.inner(b.form)

@@ -1,5 +1,6 @@
 """Entry-by-entry moments."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from perex._display import summary_html, summary_text
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.rows import Rows
 from perex._forms.sums import Terms
+from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
-from perex._numerics import FEW, PyTree, abs2, keep, sum_leading, sum_over, usual_promotion, wide_dtype
-from perex._stats.inner import overlapping
-from perex._stats.redo import redo_if
+from perex._numerics import FEW, PyTree, abs2, keep, sum_over, usual_promotion, wide_dtype, widen
+from perex._stats.inner import is_shared, overlapping
+from perex._stats.redo import redo
 from perex._stats.trees import flatten, statistic, total
 
 # Past this ratio of squared mean to variance, E|g|² − |E g|² has too few digits left.
@@ -90,7 +92,7 @@ class Moments(NamedTuple):
 def _distance(x: Array, mean: Array) -> Array:
     """|x − mean|², or zero within the rounding error of a mean, so that identical gradients have no variance."""
     squared = abs2(x - mean)
-    return jnp.where(squared < (16 * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(mean), 0, squared)
+    return jnp.where(squared < (16 * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(x), 0, squared)
 
 
 def squares_are_factored(terms: Terms) -> bool:
@@ -102,24 +104,32 @@ def _squared(leaf: Factored) -> Factored:
     return Factored(leaf.sealed, terms, leaf.leaf_shape, jnp.finfo(wide_dtype(leaf.dtype)).dtype)
 
 
+def _by_tiles(fun: Callable[[Factored], PyTree], leaf: Factored) -> PyTree:
+    if leaf.is_array:
+        return fun(leaf)
+    return over_tiles(lambda tile: (fun(tile), None), [leaf], min(leaf.shape[0], FEW))[0]
+
+
 @jax.jit
 def mean_of_squares(leaf: Factored, count: Array) -> Array:
     """Σᵢ |gᵢ|² / count."""
-    if squares_are_factored(leaf.terms):
+    if squares_are_factored(leaf.terms) and not leaf.is_array:
         return _squared(leaf).mean(count)
+    if len(leaf.terms) > 1 and any(map(is_shared, leaf.terms)):
+        return leaf_moments(leaf).second_moment * leaf.count / jnp.maximum(count, 1)
 
-    def of_tile(tile: Factored) -> tuple[Array, None]:
+    def of_tile(tile: Factored) -> Array:
         sums, _ = scan_examples(lambda part: (sum_over(abs2, part.wide()), None), tile, tile.chunk_size())
-        return sums / jnp.maximum(count, 1), None
+        return sums / jnp.maximum(count, 1)
 
-    return over_tiles(of_tile, [leaf], min(leaf.shape[0], FEW))[0]
+    return _by_tiles(of_tile, leaf)
 
 
 def _with_more(so_far: Moments | None, more: tuple[Array, Array]) -> Moments:
-    """Adds gradients, and which of them count, in one pass.
+    """Adds gradients, and which of them count.
 
-    They are measured from the mean so far, or else from the first of them. Little then cancels, and
-    identical gradients have no variance at all.
+    They are measured from the mean so far, or else from the first of them, so that identical gradients
+    have no variance at all.
     """
     x, valid = more
     before, centre = jnp.int32(0), lax.dynamic_index_in_dim(x, jnp.argmax(valid), keepdims=False)
@@ -127,21 +137,22 @@ def _with_more(so_far: Moments | None, more: tuple[Array, Array]) -> Moments:
         before, centre = so_far.count, jnp.where(so_far.count > 0, so_far.mean, centre)
     n = before + valid.sum(dtype=jnp.int32)
     share = 1 / jnp.maximum(n, 1).astype(jnp.finfo(x.dtype).dtype)
-    shift = sum_over(lambda g, counts: jnp.where(counts, g - centre, 0), x, valid) * share
-    squares = sum_over(lambda g, counts: jnp.where(counts, abs2(g - centre), 0), x, valid)
-    squares = squares if so_far is None else squares + before * so_far.variance
-    return Moments(n, centre + shift, jnp.maximum(squares * share - abs2(shift), 0))
+    mean = centre + sum_over(lambda g, counts: jnp.where(counts, g - centre, 0), x, valid) * share
+    squares = sum_over(lambda g, counts: jnp.where(counts, abs2(g - mean), 0), x, valid)
+    if so_far is not None:
+        squares += before * (so_far.variance + abs2(mean - centre))
+    return Moments(n, mean, squares * share)
 
 
 def _multiplied_out(leaf: Factored) -> Moments:
     def arrays(part: Factored) -> tuple[tuple[Array, Array], None]:
         return (part.wide(), part.valid), None
 
-    def of_tile(tile: Factored) -> tuple[PyTree, None]:
+    def of_tile(tile: Factored) -> tuple[Array, Array]:
         found, _ = scan_examples(arrays, tile, tile.chunk_size(), merge=_with_more, first=partial(_with_more, None))
-        return (found.mean, found.variance), None
+        return found.mean, found.variance
 
-    return Moments(leaf.count, *over_tiles(of_tile, [leaf], min(leaf.shape[0], FEW))[0])
+    return Moments(leaf.count, *_by_tiles(of_tile, leaf))
 
 
 def _of_rows(leaf: Factored) -> Moments:
@@ -166,24 +177,41 @@ def leaf_moments(leaf: Factored) -> Moments:
         return Moments(n, leaf.sum(), abs2(leaf.sum()))
     if len(terms) == 1 and isinstance(terms[0].form, Rows) and terms[0].shared is None:
         return _of_rows(leaf)
+    if len(terms) > 1 and (common := next(filter(is_shared, terms), None)):
+        return _with_shared(leaf, common)
     if not squares_are_factored(terms) or all(term.form.name == "dense" for term in terms):
         return _multiplied_out(leaf)
     return _of_products(leaf)
 
 
 def _of_products(leaf: Factored) -> Moments:
-    """E|g|² − |E g|² takes two matmuls. Where it cancels, a second pass sums |g − mean|² instead."""
+    """E|g|² − |E g|² takes two matmuls."""
     mean = leaf.mean()
-    variance = jnp.maximum(_squared(leaf).mean() - abs2(mean), 0)
-    lost = jnp.any(abs2(mean) > _MOST_CANCELLATION * variance + float(jnp.finfo(variance.dtype).tiny) ** 0.75)
-    return Moments(leaf.count, mean, redo_if(lost, variance, _second_pass, leaf, mean))
+    return _checked(leaf, mean, _squared(leaf).mean() - abs2(mean), abs2(mean))
 
 
-def _second_pass(leaf: Factored, mean: Array) -> Array:
-    def deviations(part: Factored) -> tuple[Array, None]:
-        return sum_leading(keep(part.valid, _distance(part.wide(), mean))) / jnp.maximum(leaf.count, 1), None
+def _with_shared(leaf: Factored, common: Term) -> Moments:
+    """Of gᵢ + cᵢ S, as under a weight penalty: the moments of the gᵢ and of the cᵢ, and their covariance."""
+    own = replace(leaf, terms=tuple(term for term in leaf.terms if term is not common))
+    multiples = widen(common.form.right.reshape(-1))
+    whole = common.unit().dense()
+    g, c = leaf_moments(own), _with_more(None, (multiples, leaf.valid))
+    crossed = own.times(keep(leaf.valid, multiples - c.mean).conj()).mean() * whole.conj()
+    apart = g.variance + c.variance * abs2(whole)
+    return _checked(leaf, g.mean + c.mean * whole, apart + 2 * crossed.real, apart)
 
-    return scan_examples(deviations, leaf, jax.device_count())[0]
+
+def _checked(leaf: Factored, mean: Array, variance: Array, cancelled: Array) -> Moments:
+    """Where `variance` is what little is left of `cancelled`, a second pass sums |g − mean|² instead."""
+    variance = jnp.maximum(variance, 0)
+    lost = jnp.any(cancelled > _MOST_CANCELLATION * variance + float(jnp.finfo(variance.dtype).tiny) ** 0.75)
+    everyone = jnp.broadcast_to(lost, leaf.shape[:1])
+    return Moments(leaf.count, mean, redo(everyone, variance, _second_pass, leaf, mean, leaf.count))
+
+
+def _second_pass(so_far: Array, part: Factored, number: Array, mean: Array, count: Array) -> Array:
+    deviations = sum_over(lambda g, counts: jnp.where(counts, _distance(g, mean), 0), part.wide(), part.valid)
+    return jnp.where(number == 0, 0, so_far) + deviations / jnp.maximum(count, 1)
 
 
 @statistic

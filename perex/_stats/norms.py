@@ -15,12 +15,11 @@ from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, check_number, safe_sqrt, wide_dtype
 from perex._stats.inner import all_pairable, inner, overlapping
-from perex._stats.redo import redo_if
-from perex._stats.trees import as_matrix, flatten, statistic, total
+from perex._stats.redo import redo
+from perex._stats.trees import SMALL_BYTES, as_matrix, flatten, statistic, total
 
 # The relative rounding error in a squared norm past which it is computed again, by multiplying out.
 _MOST_ERROR = 2e-4
-_SMALL_BYTES = 8192
 
 
 class SquaredNorms(NamedTuple):
@@ -52,11 +51,14 @@ def _from_factors(terms: Terms) -> tuple[Array, Array]:
     return total([*values, *crossed]), total(masses)
 
 
-def _multiplied_out(leaves: list[Factored], size: int) -> Array:
-    def chunk(parts: list[Factored]) -> tuple[None, Array]:
-        return None, jnp.stack([abs2(x.wide()).reshape(x.shape[0], -1).sum(1) for x in parts], 1)
+@jax.jit
+def _multiplied_out(leaf: Factored) -> Array:
+    return abs2(leaf.wide()).reshape(leaf.shape[0], -1).sum(1)
 
-    return scan_examples(chunk, leaves, size)[1].T
+
+def _recomputed(values: Array, parts: list[Factored], number: Array) -> Array:
+    exact = jnp.stack(list(map(_multiplied_out, parts))).astype(values.dtype)
+    return lax.dynamic_update_index_in_dim(values.reshape(*exact.shape, -1), exact, number, 2).reshape(values.shape)
 
 
 @jax.jit
@@ -71,7 +73,8 @@ def _value_and_mass(leaf: Factored) -> tuple[Array, Array]:
         return values.sum(0), masses.sum(0)
     if uses_factors(leaf.terms):
         return leaf.each(_from_factors)
-    return _multiplied_out([leaf], leaf.chunk_size())[0], leaf.each(lambda terms: total(map(_mass, terms)))
+    _, values = scan_examples(lambda part: (None, _multiplied_out(part)), leaf, leaf.chunk_size())
+    return values, leaf.each(lambda terms: total(map(_mass, terms)))
 
 
 def _may_cancel(leaf: Factored) -> bool:
@@ -81,7 +84,7 @@ def _may_cancel(leaf: Factored) -> bool:
 
 def _with_vectors_joined(leaves: list[Factored]) -> list[Factored]:
     """Takes biases and other small dense leaves as one, which saves several kernels for each."""
-    small = [x for x in leaves if x.example_bytes <= _SMALL_BYTES and [t.form.name for t in x.terms] == ["dense"]]
+    small = [x for x in leaves if x.example_bytes <= SMALL_BYTES and [t.form.name for t in x.terms] == ["dense"]]
     return [*(x for x in leaves if x not in small), Factored.of(as_matrix(small))] if len(small) > 1 else leaves
 
 
@@ -107,11 +110,7 @@ def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
     error = jnp.where(inexact[:, None], noise * jnp.maximum(mass - value, 0), 0)
     if len(risky):
         lost = (by_group(error) > _MOST_ERROR * by_group(value) + float(info.tiny) ** 0.5).any(0)
-
-        def recompute(leaves: list[Factored]) -> Array:
-            return _multiplied_out(leaves, jax.device_count())
-
-        exact = redo_if(lost.any(), value[risky], recompute, [leaves[i] for i in risky])
+        exact = redo(lost, value[risky], _recomputed, [leaves[i] for i in risky])
         value, error = jnp.where(lost, value.at[risky].set(exact), value), error.at[risky].multiply(~lost)
     value, mass, error = map(by_group, (jnp.maximum(value, 0), mass, error))
     # Adding up positions that cancel leaves a rounding error in proportion to their own size.

@@ -18,6 +18,8 @@ from perex._numerics import PyTree, usual_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+SMALL_BYTES = 8192  # of one example, up to which leaves are joined rather than given kernels of their own
+
 _SOURCE = "Pass the result of perex.factored_grad or perex.per_example_grad, not of jax.grad."
 
 

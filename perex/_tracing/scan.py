@@ -100,7 +100,7 @@ def _lean_scan(body: Callable[[Any, list[Array]], tuple[Any, Any]], start: Any, 
         nonlocal finish
         jaxpr, (state_type, results) = jax.make_jaxpr(body, return_shape=True)(state, x)
         graph = without_repeats(inline(jaxpr, constants_as_inputs=True))
-        carry = jax.tree.structure(state_type)
+        carry: Any = jax.tree.structure(state_type)
         ends, wanted = graph.outputs[: carry.num_leaves], graph.outputs[carry.num_leaves :]
         slices = graph.inputs[len(graph.inputs) - len(x) :]
         views = views_of(graph, slices)
@@ -113,7 +113,7 @@ def _lean_scan(body: Callable[[Any, list[Array]], tuple[Any, Any]], start: Any, 
                 else []
             )
             found = dict(zip(kept + taken, stacked + again, strict=True))
-            return jax.tree.structure(results).unflatten(found[v] for v in wanted)
+            return jax.tree.unflatten(jax.tree.structure(results), [found[v] for v in wanted])
 
         outputs = Graph(graph.inputs, graph.steps, ends + kept)(*opened(jaxpr)[1], *jax.tree.leaves((state, x)))
         return carry.unflatten(outputs[: len(ends)]), outputs[len(ends) :]
