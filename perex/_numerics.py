@@ -103,7 +103,7 @@ def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
     added first. A matmul sums the rest.
     """
     slab = len(x) // FEW if len(x) > FEW else 1
-    if len(x) and jax.device_count() == 1 and (len(x) <= FEW or x.size > 1 << 17):
+    if len(x) and jax.device_count() == 1 and (len(x) == 1 or x.size > 1 << 17):
         arrays, end = (x, *(leading(vector, x) for vector in vectors)), min(len(x), FEW * slab)
         slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))
         total = reduce(jnp.add, (widen(fun(*parts)) for parts in slabs))

@@ -85,7 +85,7 @@ class Conv(Outer):
         groups, channels = len(self.left), self.left.shape[-1]
         if groups > 1 and channels == 1:
             by_offset = self._depthwise()
-        elif channels >= 16 and self.positions >= 4 * self.right.shape[-1] and self.geometry.offsets[:1] > (1,):
+        elif channels >= 16 and self.positions >= 8 * self.right.shape[-1] and self.geometry.offsets[:1] > (1,):
             by_offset = self._by_kernel_rows()
         else:
             return super().dense()

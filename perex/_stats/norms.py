@@ -84,7 +84,7 @@ def _may_cancel(leaf: Factored) -> bool:
 
 def _with_vectors_joined(leaves: list[Factored]) -> list[Factored]:
     """Takes biases and other small dense leaves as one, which saves several kernels for each."""
-    small = [x for x in leaves if x.example_bytes <= SMALL_BYTES and [t.form.name for t in x.terms] == ["dense"]]
+    small = [x for x in leaves if x.example_bytes <= SMALL_BYTES and x.is_array]
     return [*(x for x in leaves if x not in small), Factored.of(as_matrix(small))] if len(small) > 1 else leaves
 
 
@@ -155,8 +155,10 @@ def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
     limits = jnp.stack([jnp.asarray(limit, bounds.dtype) for limit, _ in groups])[:, None]
     sizes = safe_sqrt(jnp.where(finite, bounds, 0))
     over = sizes > limits
-    scales = jnp.where(over, limits, 1) / jnp.where(over, sizes, 1)
-    finite, scales = lax.optimization_barrier((finite, scales))
+    # XLA copies cheap arithmetic into every kernel that uses it, but not a division. So all that the
+    # leaves need comes out of one, and a negative scale marks an example that is not finite.
+    scales = jnp.where(finite, jnp.where(over, limits, 1), -1) / jnp.where(over, sizes, 1)
+    finite, scales = scales[0] >= 0, jnp.abs(scales)
     for scale, (_, indices) in zip(scales, groups, strict=True):
         for i in indices:
             leaves[i] = leaves[i].zeroed(finite).times(scale)
