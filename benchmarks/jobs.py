@@ -62,12 +62,10 @@ def held_bytes(problem: Problem, job: str, examples: int) -> int:
     return 4 * problem.parameters * examples * (10 if job in OF_EACH_OUTPUT else 1)
 
 
-def why_left_out(problem: Problem, job: str) -> str | None:
-    if job in OF_EACH_OUTPUT and problem.args[3].ndim > 1:
-        return "a language model has too many outputs"
-    if job in ("dense", "jacobian") and held_bytes(problem, job, problem.batch) > MOST_BYTES:
-        return "the result is larger than 4 GB"
-    return None
+def is_left_out(problem: Problem, job: str) -> bool:
+    """A language model has too many outputs for some jobs, and some results are too large for anyone."""
+    too_large = job in ("dense", "jacobian") and held_bytes(problem, job, problem.batch) > MOST_BYTES
+    return too_large or (job in OF_EACH_OUTPUT and problem.args[3].ndim > 1)
 
 
 def with_perex(job: str, i: Inputs) -> Any:

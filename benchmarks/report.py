@@ -1,18 +1,23 @@
 """Writes docs/performance.md and its chart from results.json: `python -m benchmarks.report`."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
 
+from benchmarks.jobs import JOBS
 from benchmarks.models import WORKLOADS
 from benchmarks.timing import NOT_PEERS, RESULTS
 
 DOCS = Path(__file__).parent.parent / "docs"
 NAMES = {"covariance": "covariance product", "fisher": "exact Fisher", "sampled": "sampled Fisher", "ntk": "NTK"}
+NAMES |= {"gram": "Gram", "jacobian": "Jacobian"}
+VERDICTS = MET, MISSED, SLOWER, NO_PEER = "met", "missed", "slower than vmap", "no peer fits"
+MOST_MEMORY, MOST_COMPILE = 1.5, 2
 
 
 class Cell(NamedTuple):
@@ -24,33 +29,50 @@ class Cell(NamedTuple):
     def ms(self, name: str) -> float:
         return self.figures[name]["ms"]
 
+    def over_grad(self, field: str) -> float:
+        return self.figures["perex"][field] / self.figures["jax.grad"][field]
+
     @property
     def peer(self) -> str | None:
         return min((name for name in self.figures if name not in NOT_PEERS), key=self.ms, default=None)
 
     @property
+    def floor(self) -> float:
+        return max(self.ms("jax.grad"), self.ms("write") if "write" in self.figures else 0)
+
+    @property
+    def goal(self) -> float:
+        """The longest time that meets it, for a cell with a peer."""
+        goal = max(self.ms(self.peer) / 2, (1.5 if self.job == "variance" else 1.15) * self.floor)
+        return min(goal, self.by_vmap)
+
+    @property
+    def by_vmap(self) -> float:
+        return min((self.ms(name) for name in self.figures if name.startswith("vmap")), default=np.inf)
+
+    @property
     def verdict(self) -> str:
         if not self.peer:
-            return "no peer fits"
-        floor = max(self.ms("jax.grad"), self.ms("write") if "write" in self.figures else 0)
-        goal = max(self.ms(self.peer) / 2, (1.5 if self.job == "variance" else 1.15) * floor)
-        by_vmap = [self.ms(name) for name in self.figures if name.startswith("vmap")]
-        return (
-            "**slower than vmap**"
-            if self.ms("perex") > min(by_vmap, default=np.inf)
-            else "met"
-            if self.ms("perex") <= goal
-            else "**missed**"
-        )
+            return NO_PEER
+        return MET if self.ms("perex") <= self.goal else SLOWER if self.ms("perex") > self.by_vmap else MISSED
 
 
 def cells(run: dict[str, Any]) -> list[Cell]:
-    return [Cell(*name.split(), figures) for name, figures in run.get("table", {}).items()]
+    found = [Cell(*name.split(), figures) for name, figures in run.get("table", {}).items()]
+    return sorted(found, key=lambda c: (list(WORKLOADS).index(c.model), -int(c.batch), JOBS.index(c.job)))
+
+
+def number(x: float) -> str:
+    return f"{float(f'{x:.3g}'):g}"
+
+
+def marked(text: str, missed: bool) -> str:
+    return f"**{text}**" if missed else text
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     def line(items: Iterable[Any]) -> str:
-        return "| " + " | ".join(f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in items) + " |"
+        return "| " + " | ".join(number(x) if isinstance(x, float) else str(x) for x in items) + " |"
 
     header = list(header)
     return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
@@ -60,11 +82,48 @@ def section(runs: dict[str, Any], name: str) -> Iterator[tuple[str, str, dict[st
     return ((label, key, figures) for label, run in runs.items() for key, figures in run.get(name, {}).items())
 
 
-def cell_row(c: Cell) -> list[Any]:
-    ours, plain = c.figures["perex"], c.figures["jax.grad"]
-    peer = (c.peer, c.ms(c.peer) / c.ms("perex")) if c.peer else ("", "")
-    ratios = (ours[field] / plain[field] for field in ("ms", "peak_mb", "compile_s"))
-    return [c.model, c.batch, NAMES.get(c.job, c.job), ours["ms"], *peer, *ratios, c.verdict]
+def by_problem(run: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, Cell]]]:
+    for problem, group in itertools.groupby(cells(run), lambda c: c[:2]):
+        yield problem, {c.job: c for c in group}
+
+
+def speed_table(run: dict[str, Any]) -> str:
+    def entry(c: Cell | None) -> str:
+        if c is None:
+            return ""
+        against = f"{number(c.ms(c.peer) / c.ms('perex'))}×" if c.peer else "none"
+        return marked(f"{against} ({number(c.ms('perex') / c.floor)})", c.verdict in (MISSED, SLOWER))
+
+    rows = ([*problem, *(entry(found.get(job)) for job in JOBS)] for problem, found in by_problem(run))
+    return table(["Model", "B", *(NAMES.get(job, job) for job in JOBS)], rows)
+
+
+def miss_table(run: dict[str, Any]) -> str:
+    missed = sorted((c for c in cells(run) if c.verdict in (MISSED, SLOWER)), key=lambda c: c.goal / c.ms("perex"))
+    return table(
+        ["Model", "B", "Job", "perex, ms", "Goal, ms", "Floor, ms", "Fastest peer", "Peer, ms", "Verdict"],
+        (
+            [c.model, c.batch, NAMES.get(c.job, c.job), c.ms("perex"), c.goal, c.floor, c.peer, c.ms(c.peer), c.verdict]
+            for c in missed
+        ),
+    )
+
+
+def footprint_table(runs: dict[str, Any]) -> str:
+    """Each entry has a figure for each run."""
+    jobs, problems = ("norms", "clip", "variance"), [dict(by_problem(run)) for run in runs.values()]
+
+    def entry(problem: tuple[str, str], job: str, field: str, most: float) -> str:
+        ratios = (found[problem][job].over_grad(field) for found in problems if job in found.get(problem, ()))
+        return " / ".join(marked(f"{ratio:.2f}", ratio > most) for ratio in ratios)
+
+    columns = [
+        (f"{name}: {job}", job, field, most)
+        for name, field, most in (("Memory", "peak_mb", MOST_MEMORY), ("Compile", "compile_s", MOST_COMPILE))
+        for job in jobs
+    ]
+    rows = ([*problem, *(entry(problem, *column[1:]) for column in columns)] for problem in problems[0])
+    return table(["Model", "B", *(column[0] for column in columns)], rows)
 
 
 def lazy_row(label: str, key: str, f: dict[str, Any]) -> list[Any]:
@@ -87,19 +146,9 @@ def lazy_row(label: str, key: str, f: dict[str, Any]) -> list[Any]:
 
 def page() -> str:
     runs = json.loads(RESULTS.read_text())
-    verdicts = ("met", "**missed**", "**slower than vmap**", "no peer fits")
-    header = (
-        "Model",
-        "B",
-        "Job",
-        "perex, ms",
-        "Fastest peer",
-        "Speed-up",
-        "Time ÷ grad",
-        "Memory ÷ grad",
-        "Compile ÷ grad",
-        "Goal",
-    )
+
+    def for_each_run(make: Callable[[dict[str, Any]], str]) -> str:
+        return "\n\n".join(f"### {label}\n\n{make(run)}" for label, run in runs.items())
 
     def times(name: str, first: str) -> str:
         found = list(section(runs, name))
@@ -123,7 +172,7 @@ def page() -> str:
                         label,
                         run["hardware"],
                         run["versions"],
-                        *([c.verdict for c in cells(run)].count(v) for v in verdicts),
+                        *([c.verdict for c in cells(run)].count(v) for v in VERDICTS),
                     ]
                     for label, run in runs.items()
                 ),
@@ -132,9 +181,9 @@ def page() -> str:
                 ["Model", "", "Batches"],
                 ([name, w.description, ", ".join(map(str, w.batches))] for name, w in WORKLOADS.items()),
             ),
-            cells="\n\n".join(
-                f"### {label}\n\n{table(header, map(cell_row, cells(run)))}" for label, run in runs.items()
-            ),
+            speeds=for_each_run(speed_table),
+            misses=for_each_run(miss_table),
+            footprints=footprint_table(runs),
             lazy=table(
                 ["Run", "Optimizer", "Rows", "Ids", "perex, ms", "Dense Optax, ms", "Peer, ms", "Speed-up", "Goal"],
                 (lazy_row(*row) for row in section(runs, "lazy")),

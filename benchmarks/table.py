@@ -81,7 +81,7 @@ def main() -> None:
         grad = jobs.contender(problem, lambda i: jax.grad(i.loss)(i.params, i.x, i.y))
         sizes: dict[str, int] = {}
         for job in options.jobs:
-            if jobs.why_left_out(problem, job):
+            if jobs.is_left_out(problem, job):
                 continue
             figures = cell(problem, job, grad, {} if options.no_peers else peers(problem, job, sizes))
             shown = (f"{peer} {f['ms']} ms, {f['peak_mb']} MB, {f['compile_s'] or 0} s" for peer, f in figures.items())

@@ -34,8 +34,8 @@ class Contender:
     def figures(self) -> dict[str, float | None]:
         return {
             "ms": float(f"{1000 * min(self.times):.4g}"),
-            "peak_mb": self.peak_bytes and round(self.peak_bytes / 1e6, 2),
-            "compile_s": self.compile_s and round(self.compile_s, 2),
+            "peak_mb": self.peak_bytes and float(f"{self.peak_bytes / 1e6:.4g}"),
+            "compile_s": self.compile_s and round(self.compile_s, 3),
         }
 
 

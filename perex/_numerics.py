@@ -62,6 +62,16 @@ def keep(mask: Array, x: Array) -> Array:
     return jnp.where(leading(mask, x), x, jnp.zeros_like(x))
 
 
+def centred(x: Array, mask: Array) -> Array:
+    """Subtracts the mean over the leading entries that `mask` keeps, and zeroes the others.
+
+    It does so twice: as weights of gradients, what rounding left of the mean would bring in the mean gradient.
+    """
+    for _ in range(2):
+        x = keep(mask, x - keep(mask, x).sum(0) / jnp.maximum(mask.sum(), 1))
+    return x
+
+
 def first_where(mask: Array, x: Array) -> Array:
     """`x[argmax(mask)]`, by a sum, which needs no gather from a sharded `x`."""
     return keep(mask & (jnp.cumsum(mask) == 1), x).sum(0).astype(x.dtype)

@@ -177,7 +177,7 @@ def test_wide_images_and_depthwise_kernels_are_multiplied_out(options):
 
 @pytest.mark.parametrize("name", CONVS)
 def test_many_pixels_are_multiplied_out_by_kernel_rows(name):
-    options = CONVS[name] | {"size": {"1-D": (40,), "3-D": (4, 3, 3)}.get(name, (9, 10))}
+    options = CONVS[name] | {"size": {"1-D": (40,), "3-D": (4, 3, 3)}.get(name, (13, 16))}
     loss, w, x = convolution(32, 4, **options)
     close(jax.jit(perex.per_example_grad(loss))(w, x), loop(loss, w, x))
     assert "scan" in str(jax.make_jaxpr(perex.per_example_grad(loss))(w, x))

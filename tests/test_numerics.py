@@ -130,25 +130,42 @@ def test_the_variance_of_a_row_that_every_example_has(rows):
     np.testing.assert_allclose(perex.grad_moments(fun)(*args).variance, loop(fun, *args).var(0), rtol=1e-3)
 
 
-def penalised(w, a, g, c):
-    return linear(w, a, g) + c.sum() * (w**2).sum() / 2
+def penalised(w, a, g):
+    return linear(w, a, g) + (w**2).sum() / 2
 
 
-@pytest.mark.parametrize("multiples", [np.full(6, 1e3, "f4"), normal(6)])
-def test_moments_under_a_weight_penalty(multiples):
-    args, mask = (normal(32, 24), normal(6, 1, 32), normal(6, 1, 24), multiples), np.arange(6) > 0
-    expected = loop(penalised, *args)[mask]
-    close(perex.grad_moments(penalised)(*args, example_mask=mask)[1:], (expected.mean(0), expected.var(0)))
-    close(perex.empirical_fisher_diag(penalised)(*args, example_mask=mask), (expected**2).mean(0))
-    by_arrays = lambda *xs: perex.per_example_grad(penalised)(*xs).var(0).sum()
-    by_factors = lambda *xs: perex.grad_moments(penalised)(*xs).variance.sum()
-    close(jax.grad(by_factors, 3)(*args), jax.grad(by_arrays, 3)(*args), 1e-3)
+def scaled(w, a, g, scales, **mask):
+    """Each example has its own multiple of the penalty, as after clipping."""
+    f = perex.factored_grad(penalised)(w, a, g, **mask)
+    assert f.form == "outer + shared"
+    return f.times(scales)
+
+
+def check_scaled_variance(*args):
+    expected = (loop(penalised, *args[:3]) * args[3][:, None, None]).var(0)
+    np.testing.assert_allclose(perex.stats.moments(scaled(*args)).variance, expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("scales", [np.ones(6, "f4"), normal(6)])
+def test_moments_under_a_weight_penalty(scales):
+    args, mask = (10 * normal(32, 24), normal(6, 1, 32), normal(6, 1, 24)), np.arange(6) > 0
+    f, expected = scaled(*args, scales, example_mask=mask), (loop(penalised, *args) * scales[:, None, None])[mask]
+    close(perex.stats.moments(f)[1:], (expected.mean(0), expected.var(0)))
+    close(perex.stats.covariance(f, centered=False).diag(), (expected**2).mean(0))
+    by_arrays = lambda scales: scaled(*args, scales).dense().var(0).sum()
+    by_factors = lambda scales: perex.stats.moments(scaled(*args, scales)).variance.sum()
+    close(jax.grad(by_factors)(scales), jax.grad(by_arrays)(scales), 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_penalty_and_a_gradient_that_both_vary_little(seed):
+    a, g = np.ones((64, 1, 32), "f4"), 1 + 1e-3 * normal(64, 1, 24)
+    check_scaled_variance(W + 1, a, g, 1 + 1e-3 * normal(64, seed=seed))
 
 
 def test_a_penalty_that_cancels_the_rest_of_the_gradient():
-    a, g, c = np.repeat(1 + abs(normal(1, 1, 32)), 50, 0), 1 + abs(normal(24)), normal(50)
-    args = np.outer(a[0], g), a, -c[:, None, None] * g + 1e-3 * normal(50, 1, 24), c
-    np.testing.assert_allclose(perex.grad_moments(penalised)(*args).variance, loop(penalised, *args).var(0), rtol=2e-3)
+    a, g = np.repeat(1 + abs(normal(1, 1, 32)), 50, 0), 1 + abs(normal(24))
+    check_scaled_variance(np.outer(a[0], g), a, -g + 1e-3 * normal(50, 1, 24), normal(50))
 
 
 @pytest.mark.parametrize("examples", [3, 9, 43])

@@ -26,6 +26,11 @@ CASES = {
         (3, 3, 12, 40),
         normal(11, 2, 2, 12),
     ),
+    "a scalar for each step": (
+        lambda w, x: lax.scan(lambda h, a: (jnp.tanh(h * a + x), None), x, w)[0],
+        (2100,),
+        X[:, 0, 0],
+    ),
     "dense": (lambda w, x: jnp.sin(w * x[:, 0, :, None]), (101, 40), X),
 }
 

@@ -36,7 +36,7 @@ class _Tiling:
         k, m, n = map(layout.size, ROLES)
         depth = max(d for d in range(1, k + 1) if k % d == 0 and (d == 1 or d * m * n <= entries))
         tiles = -(-max(m, n) // max(entries // min(m, n), _LEAST_WIDTH))
-        return cls(layout, "m" if m >= n else "n", depth, -(-max(m, n) // tiles))
+        return cls(layout, "m" if m >= max(n, 2) else "n", depth, -(-max(m, n) // tiles))
 
     @property
     def across(self) -> int:

@@ -12,7 +12,7 @@ from perex._chunks import chunk_size, map_chunks
 from perex._display import Summary, format_bytes
 from perex._forms.base import static
 from perex._forms.factored import Factored, scan_examples
-from perex._numerics import PyTree, check_number, einsum, keep
+from perex._numerics import PyTree, centred, check_number, einsum, keep
 from perex._stats import basic
 from perex._stats.gram import gram_of_leaves, shifted
 from perex._stats.moments import mean_of_squares, moments
@@ -23,11 +23,6 @@ MOST_DENSE_ENTRIES = 2**28
 
 def _size(g: PyTree) -> int:
     return sum(math.prod(leaf.leaf_shape) for leaf in flatten(g)[0])
-
-
-def _centre(x: Array, valid: Array) -> Array:
-    """Subtracts the mean over the valid examples, along axis 0."""
-    return keep(valid, x - keep(valid, x).sum(0) / jnp.maximum(valid.sum(), 1))
 
 
 @jax.tree_util.register_dataclass
@@ -56,8 +51,7 @@ class CrossCovariance(Summary):
     def _weights(self, x: Array) -> Array:
         """Centres one number for each example, if the matrix is centred."""
         valid = flatten(self.left)[0][0].valid
-        # Twice: what rounding leaves of the mean would be multiplied by the mean gradient.
-        return _centre(_centre(x, valid), valid) if self.centered else keep(valid, x)
+        return centred(x, valid) if self.centered else keep(valid, x)
 
     @statistic
     def mv(self, v: PyTree) -> PyTree:

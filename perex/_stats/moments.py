@@ -15,7 +15,7 @@ from perex._forms.rows import Rows
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
-from perex._numerics import FEW, PyTree, abs2, keep, sum_over, usual_promotion, wide_dtype, widen
+from perex._numerics import FEW, PyTree, abs2, centred, sum_over, usual_promotion, wide_dtype, widen
 from perex._stats.inner import is_shared, overlapping
 from perex._stats.redo import redo
 from perex._stats.trees import flatten, statistic, total
@@ -196,7 +196,7 @@ def _with_shared(leaf: Factored, common: Term) -> Moments:
     multiples = widen(common.form.right.reshape(-1))
     whole = common.unit().dense()
     g, c = leaf_moments(own), _with_more(None, (multiples, leaf.valid))
-    crossed = own.times(keep(leaf.valid, multiples - c.mean).conj()).mean() * whole.conj()
+    crossed = own.times(centred(multiples, leaf.valid).conj()).mean() * whole.conj()
     apart = g.variance + c.variance * abs2(whole)
     return _checked(leaf, g.mean + c.mean * whole, apart + 2 * crossed.real, apart)
 
