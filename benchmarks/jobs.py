@@ -49,6 +49,11 @@ class Inputs:
     x: Array
     y: Array
 
+    @property
+    def vector(self) -> Any:
+        """To multiply a covariance by. Without the barrier, XLA would reuse the forward pass's products for it."""
+        return jax.lax.optimization_barrier(self.params)
+
 
 def contender(problem: Problem, fun: Callable[[Inputs], Any]) -> Contender:
     def run(params: Any, frozen: Any, x: Any, y: Any) -> Any:
@@ -76,7 +81,7 @@ def with_perex(job: str, i: Inputs) -> Any:
         "clip": lambda: perex.clipped_grad(i.loss, max_norm=MAX_NORM)(*data),
         "variance": lambda: perex.grad_moments(i.loss)(*data).variance,
         "gram": lambda: perex.grad_gram(i.loss)(*data),
-        "covariance": lambda: perex.grad_covariance(i.loss)(*data).mv(i.params),
+        "covariance": lambda: perex.grad_covariance(i.loss)(*data).mv(i.vector),
         "jacobian": lambda: perex.jacobian(i.apply)(i.params, i.x),
         "ntk": lambda: perex.ntk(i.apply)(i.params, i.x),
         "fisher": lambda: perex.fisher_diag(i.apply, "categorical")(i.params, i.x),
@@ -121,7 +126,7 @@ def _project(g: Any) -> Array:
 
 def with_vmap(job: str, size: int, i: Inputs) -> Any:
     """`vmap(grad)` on `size` examples at a time."""
-    batch = len(i.x)
+    batch, vector = len(i.x), i.vector if job == "covariance" else None
 
     def grad(x: Array, y: Array) -> Any:
         return jax.grad(i.loss)(i.params, x[None], y[None])
@@ -156,7 +161,7 @@ def with_vmap(job: str, size: int, i: Inputs) -> Any:
 
     def weighted(x: Array, y: Array) -> Any:
         g = grad(x, y)
-        dot = optax.tree.vdot(g, i.params)
+        dot = optax.tree.vdot(g, vector)
         return _Weighted(dot, g), g, dot
 
     if job == "variance":
@@ -186,7 +191,7 @@ def with_jvp(i: Inputs) -> Any:
         return jax.vmap(lambda x, y: i.loss(p, x[None], y[None]))(i.x, i.y)
 
     _, push = jax.linearize(losses, i.params)
-    dots = push(i.params)
+    dots = push(i.vector)
     return jax.linear_transpose(push, i.params)((dots - dots.mean()) / len(dots))[0]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks import jobs
@@ -9,6 +10,7 @@ from benchmarks.models import Problem
 from benchmarks.timing import Contender
 
 _MOST_SUMMED_BYTES = 1e9  # of gradients in a microbatch; past that, one run can take minutes
+_HOPELESS = 3  # a size that takes so many times the best, and a second more, is left out of later jobs
 # These add one product to the gradients of another job, and are fastest at its size.
 _SAME_AS = {"gram": "dense", "ntk": "jacobian"}
 
@@ -20,27 +22,37 @@ def candidates(problem: Problem, job: str) -> list[int]:
     return [n for n in sizes if n == 1 or jobs.held_bytes(problem, job, n) <= most]
 
 
-def fastest(problem: Problem, job: str, known: dict[str, int]) -> tuple[int, Contender]:
-    """Tries ever larger sizes until one is slower. `known` holds the sizes found for this problem's other jobs."""
-    sizes = [known[_SAME_AS[job]]] if _SAME_AS.get(job) in known else candidates(problem, job)
-    tried: dict[int, Contender] = {}
+@dataclass
+class Search:
+    """The search on one problem. What it learns from one job shortens it for the next."""
 
-    def seconds(size: int) -> float:
-        return min(tried[size].times)
+    problem: Problem
+    found: dict[str, int] = field(default_factory=dict)
+    hopeless: set[int] = field(default_factory=set)
 
-    slower = False
-    for size in sizes:
-        # Without a loop XLA can take another path, so the whole batch is tried in any case.
-        if slower and size < problem.batch:
-            continue
-        best = min(map(seconds, tried), default=math.inf)
-        tried[size] = contender = jobs.contender(problem, partial(jobs.with_vmap, job, size))
-        contender.time()
-        while len(sizes) > 1 and _needs_more(contender.times, best):
-            contender.time()
-        slower = seconds(size) > 1.1 * best
-    known[job] = size = min(tried, key=seconds)
-    return size, tried[size]
+    def fastest(self, job: str) -> tuple[int, Contender]:
+        """Tries ever larger sizes until one is slower, and the whole batch."""
+        batch, sizes = self.problem.batch, candidates(self.problem, job)
+        if _SAME_AS.get(job) in self.found:
+            sizes = [self.found[_SAME_AS[job]]]
+        sizes = [size for size in sizes if size not in self.hopeless] or sizes[:1]
+        tried: dict[int, Contender] = {}
+
+        def seconds(size: int) -> float:
+            return min(tried[size].times, default=0)
+
+        slower = False
+        for size in sizes:
+            if slower and size < batch:
+                continue
+            best = min(map(seconds, tried), default=math.inf)
+            tried[size] = contender = jobs.contender(self.problem, partial(jobs.with_vmap, job, size))
+            while len(sizes) > 1 and (not contender.times or _needs_more(contender.times, best)):
+                contender.time()
+            slower = seconds(size) > 1.1 * best
+        self.found[job] = size = min(tried, key=seconds)
+        self.hopeless.update(other for other in tried if seconds(other) > _HOPELESS * seconds(size) + 1)
+        return size, tried[size]
 
 
 def _needs_more(times: list[float], best: float) -> bool:

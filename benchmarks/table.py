@@ -36,11 +36,11 @@ def _check(job: str, contenders: dict[str, Contender]) -> None:
         np.testing.assert_allclose(got, expected, tolerance, tolerance * scale, err_msg=f"{name} disagrees on {job}")
 
 
-def peers(problem: Problem, job: str, sizes: dict[str, int]) -> dict[str, Contender]:
+def peers(problem: Problem, job: str, search: microbatch.Search) -> dict[str, Contender]:
     make, found = partial(jobs.contender, problem), {}
     all_fit = jobs.held_bytes(problem, job, problem.batch) <= jobs.MOST_BYTES
     if all_fit or job not in jobs.HOLD_ALL:
-        size, by_vmap = microbatch.fastest(problem, job, sizes)
+        size, by_vmap = search.fastest(job)
         found["vmap(grad)" if size == problem.batch else f"vmap(grad) by {size}"] = by_vmap
     if job == "covariance":
         found["jvp and vjp"] = make(jobs.with_jvp)
@@ -79,11 +79,11 @@ def main() -> None:
     for name, which in itertools.product(options.models, options.batches):
         problem = Problem.build(name, WORKLOADS[name].batches[which == "large"])
         grad = jobs.contender(problem, lambda i: jax.grad(i.loss)(i.params, i.x, i.y))
-        sizes: dict[str, int] = {}
+        search = microbatch.Search(problem)
         for job in options.jobs:
             if jobs.is_left_out(problem, job):
                 continue
-            figures = cell(problem, job, grad, {} if options.no_peers else peers(problem, job, sizes))
+            figures = cell(problem, job, grad, {} if options.no_peers else peers(problem, job, search))
             shown = (f"{peer} {f['ms']} ms, {f['peak_mb']} MB, {f['compile_s'] or 0} s" for peer, f in figures.items())
             ratio = figures["perex"]["ms"] / figures["jax.grad"]["ms"]
             print(f"{name} B={problem.batch} {job}: {ratio:.2f}× jax.grad", *shown, sep=" | ", flush=True)

@@ -64,13 +64,13 @@ def stepper(step: Callable[..., Any], state: Any, *args: Any) -> Contender:
 def interleave(contenders: dict[str, Contender], rounds: int = 5, seconds: float = 0.6) -> dict[str, Any]:
     """Runs each in turn for `rounds` short bursts, and keeps its fastest time.
 
-    A contender stops early once it has had three runs and `seconds` in all, or one run if another peer
-    is already three times as fast.
+    A contender stops early once it has had three runs and `seconds` in all. A peer stops sooner if another
+    is already three times as fast, or after ten seconds.
     """
     for _ in range(rounds):
         for name, contender in contenders.items():
             peers = [min(c.times) for peer, c in contenders.items() if c.times and peer not in NOT_PEERS]
-            hopeless = name not in NOT_PEERS and sum(contender.times) > 3 * min(peers, default=math.inf)
+            hopeless = name not in NOT_PEERS and sum(contender.times) > min(3 * min(peers, default=math.inf), 10)
             if sum(contender.times) < seconds or (len(contender.times) < 3 and not hopeless):
                 start = time.perf_counter()
                 contender.time()
