@@ -101,25 +101,20 @@ def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) 
     return dot(ones, x, (([1], [1]), ([0], [0]))).reshape(shape)
 
 
-def sum_leading(x: Array) -> Array:
-    """`x.sum(0)`, widened. XLA's CPU reduction over a first axis is several times slower."""
-    return sum_over(lambda entry: entry, x)
-
-
 def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
     """Σᵢ fun(x[i], *vectors[i]), widened, for a `fun` that works entry by entry and broadcasts.
 
-    XLA fuses a few additions with `fun` into one pass, so a large `x` is cut into a few slabs that are
-    added first. A matmul sums the rest.
+    XLA's CPU reduction over a first axis is slow, but it fuses a few additions with `fun` into one pass.
+    So a large `x` is cut into a few slabs that are added first, and a matmul sums the rest.
     """
-    slab = len(x) // FEW if len(x) > FEW else 1
+    arrays, slab = (x, *(leading(vector, x) for vector in vectors)), max(len(x) // FEW, 1)
     if len(x) and jax.device_count() == 1 and (len(x) == 1 or x.size > 1 << 17):
-        arrays, end = (x, *(leading(vector, x) for vector in vectors)), min(len(x), FEW * slab)
+        end = min(len(x), FEW * slab)
         slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))
         total = reduce(jnp.add, (widen(fun(*parts)) for parts in slabs))
         total = total[0] if slab == 1 else _by_matmul(total)
         return total if end == len(x) else total + sum_over(fun, *(y[end:] for y in (x, *vectors)))
-    return _by_matmul(widen(fun(x, *(leading(vector, x) for vector in vectors))))
+    return _by_matmul(widen(fun(*arrays)))
 
 
 def _by_matmul(x: Array) -> Array:

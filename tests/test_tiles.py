@@ -58,3 +58,5 @@ def test_tiles(name, monkeypatch):
     close(squares, (expected[mask] ** 2).mean(0))
     close(gram, mask[:, None] * matrix(expected) @ matrix(expected)[:2].T)
     assert cuts
+    if name not in ("dense", "a scalar for each step"):
+        assert not jax.eval_shape(perex.factored_grad(loss), w, x).is_array

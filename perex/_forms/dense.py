@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._forms.base import Form, static
-from perex._numerics import abs2, sum_leading, widen
+from perex._numerics import abs2, sum_over, widen
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +38,7 @@ class Dense(Form):
         return abs2(self.right).sum()
 
     def fold(self) -> Self:
-        return replace(self, right=sum_leading(self.right))
+        return replace(self, right=sum_over(widen, self.right))
 
     def join(self, others: Sequence[Self]) -> Self:
         return replace(self, right=sum((widen(other.right) for other in others), widen(self.right)))

@@ -107,11 +107,8 @@ def _lean_scan(body: Callable[[Any, list[Array]], tuple[Any, Any]], start: Any, 
         kept, taken = (list(dict.fromkeys(v for v in wanted if (v in views) == kind)) for kind in (False, True))
 
         def finish(stacked: list[Array]) -> Any:
-            again = (
-                jax.vmap(Graph(slices, [s for s in graph.steps if not views.keys().isdisjoint(s.outputs)], taken))(*xs)
-                if taken
-                else []
-            )
+            steps = [s for s in graph.steps if not views.keys().isdisjoint(s.outputs)]
+            again = jax.vmap(Graph(slices, steps, taken))(*xs) if taken else []
             found = dict(zip(kept + taken, stacked + again, strict=True))
             return jax.tree.unflatten(jax.tree.structure(results), [found[v] for v in wanted])
 
