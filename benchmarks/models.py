@@ -160,9 +160,9 @@ class Problem:
     args: tuple[Any, Any, Array, Array]  # params, frozen params, x, y
 
     @classmethod
-    def build(cls, name: str, batch: int, abstract: bool = False) -> "Problem":
+    def build(cls, name: str, batch: int, abstract: bool = False, work: Workload | None = None) -> "Problem":
         """`abstract` gives parameters of the right shapes that take no time or memory to make."""
-        work, random = WORKLOADS[name], np.random.default_rng(0)
+        work, random = work or WORKLOADS[name], np.random.default_rng(0)
         shape = (batch, *work.shape)
         x = jnp.asarray(random.integers(work.ids, size=shape) if work.ids else random.normal(size=shape))
         init = jax.jit(work.model.init)

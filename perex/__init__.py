@@ -29,6 +29,7 @@ from perex._transforms.second_order import (
     grad_moments,
 )
 from perex._transforms.sparse import sparse_grad, sparse_value_and_grad
+from perex._tuning import tuning
 
 __version__ = "0.1.0"
 
@@ -37,7 +38,7 @@ __all__ = [
     "embedding_bag", "embedding_lookup", "empirical_fisher_diag", "explain", "factored_grad", "factored_value_and_grad",
     "fisher_diag", "grad_covariance", "grad_cross_covariance", "grad_gram", "grad_moments", "jacobian", "ntk", "optim",
     "per_example_grad", "per_example_grad_norm", "per_example_value_and_grad", "sparse_grad", "sparse_value_and_grad",
-    "stats", "testing",
+    "stats", "testing", "tuning",
 ]  # fmt: skip
 
 

@@ -10,21 +10,13 @@ from jax import Array
 
 from perex._mesh import zeros
 from perex._numerics import PyTree
-
-
-def working_bytes() -> int:
-    """How much scratch memory one chunk should take on one device.
-
-    On a CPU, scratch past 32 MB is mapped afresh at every call and falls out of the cache. An
-    accelerator prefers few, large kernels.
-    """
-    return 16 << 20 if jax.default_backend() == "cpu" else 2 << 30
+from perex._tuning import current
 
 
 def chunk_size(total: int, bytes_each: int, budget: int | None = None) -> int:
     """The most entries that fit `budget` on each device, preferring a divisor of `total`."""
-    devices = jax.device_count()
-    size = max(1, (budget or working_bytes()) // max(bytes_each, 1)) * devices
+    devices = current().devices
+    size = max(1, (budget or current().working_bytes) // max(bytes_each, 1)) * devices
     if size >= total:
         return max(total, 1)
     return next((n for n in range(size, size // 2, -devices) if total % n == 0), size)
@@ -52,7 +44,7 @@ def scan_chunks(
         part, stacked = fun(xs, None)
         return first(part), stacked
     # Each chunk takes an equal share from every device, so a sharded axis stays sharded.
-    shards = math.gcd(jax.device_count(), size)
+    shards = math.gcd(current().devices, size)
     steps = -(-total // size)
     share = -(-total // (steps * shards))
     padded = steps * shards * share

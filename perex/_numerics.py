@@ -1,8 +1,7 @@
 """Array helpers that fix the precision of every statistic."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce, wraps
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -13,11 +12,6 @@ from jax import Array
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
 T = TypeVar("T")
-
-FEW = 8  # arrays that one loop reads side by side at full speed
-
-# A GPU would otherwise round float32 operands to TF32, which breaks the clipping bound.
-einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 def usual_promotion(fun: Callable[P, T]) -> Callable[P, T]:
@@ -37,7 +31,14 @@ def wide_dtype(dtype: Any) -> Any:
 
 
 def widen(x: Array) -> Array:
-    return x.astype(wide_dtype(x.dtype))
+    """`x` in float32 or wider.
+
+    XLA may skip the cast that made a 16-bit array, for some readers and not for others. A norm would then be that of
+    other numbers than are summed, so this rounds again in a way that XLA keeps.
+    """
+    wide = x.astype(wide_dtype(x.dtype))
+    is_half = x.dtype in (jnp.bfloat16, jnp.float16)
+    return jax.lax.reduce_precision(wide, exponent_bits=8, mantissa_bits=jnp.finfo(x.dtype).nmant) if is_half else wide
 
 
 def abs2(x: Array) -> Array:
@@ -75,50 +76,6 @@ def centred(x: Array, mask: Array) -> Array:
 def first_where(mask: Array, x: Array) -> Array:
     """`x[argmax(mask)]`, by a sum, which needs no gather from a sharded `x`."""
     return keep(mask & (jnp.cumsum(mask) == 1), x).sum(0).astype(x.dtype)
-
-
-def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) -> Array:
-    """`x.sum(axes)`, for an array that will be mapped over about so many `examples`.
-
-    On a CPU, XLA hands a reduction to other threads, and up to a megabyte, waking them is most of its
-    time. A product with ones is then up to eight times quicker.
-    """
-    axes = range(x.ndim) if axes is None else list(map(int, axes))
-    long, shape = sorted(i for i in axes if x.shape[i] > 1), [n for i, n in enumerate(x.shape) if i not in axes]
-    if not long:
-        return x.reshape(shape) if x.size else x.sum(tuple(axes))
-    n = math.prod(x.shape[i] for i in long)
-    adjacent = math.prod(x.shape[long[0] : long[-1] + 1]) == n
-    # A product adds in sequence where a reduction adds in a tree, so a long one would lose digits.
-    if jax.default_backend() != "cpu" or not adjacent or n > 1 << 12 or not 1 << 12 <= x.size * examples <= 1 << 18:
-        return jax.lax.reduce_sum(x, tuple(axes))
-    x = x.reshape(math.prod(x.shape[: long[0]]), n, -1)
-    dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
-    if x.shape[2] == 1:
-        return dot(x, jax.lax.full([n], 1, x.dtype), (([1], [0]), ([], []))).reshape(shape)
-    # Ones that seem to differ between examples keep the product batched, so that `x` is not transposed.
-    ones = jnp.where(x[:, :, 0] == 0, 1, 1).astype(x.dtype)
-    return dot(ones, x, (([1], [1]), ([0], [0]))).reshape(shape)
-
-
-def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
-    """Σᵢ fun(x[i], *vectors[i]), widened, for a `fun` that works entry by entry and broadcasts.
-
-    XLA's CPU reduction over a first axis is slow, but it fuses a few additions with `fun` into one pass.
-    So a large `x` is cut into a few slabs that are added first, and a matmul sums the rest.
-    """
-    arrays, slab = (x, *(leading(vector, x) for vector in vectors)), max(len(x) // FEW, 1)
-    if len(x) and jax.device_count() == 1 and (len(x) == 1 or x.size > 1 << 17):
-        end = min(len(x), FEW * slab)
-        slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))
-        total = reduce(jnp.add, (widen(fun(*parts)) for parts in slabs))
-        total = total[0] if slab == 1 else _by_matmul(total)
-        return total if end == len(x) else total + sum_over(fun, *(y[end:] for y in (x, *vectors)))
-    return _by_matmul(widen(fun(*arrays)))
-
-
-def _by_matmul(x: Array) -> Array:
-    return einsum("b,bp->p", jnp.ones(len(x), x.dtype), x.reshape(len(x), math.prod(x.shape[1:]))).reshape(x.shape[1:])
 
 
 def mix_bits(x: Array) -> Array:

@@ -82,15 +82,14 @@ def test_a_sharded_batch(name, kind, expected):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_careful_passes_and_tiles_on_a_sharded_batch(kind, monkeypatch):
-    monkeypatch.setattr("perex._forms.tiles.working_bytes", lambda: 1 << 12)
+def test_careful_passes_and_tiles_on_a_sharded_batch(kind):
     linear, w = lambda w, a, g: (a @ w * g).sum(), np.zeros((70, 24), "f4")
     a, g = normal(8, 2, 70), normal(8, 2, 24)
     a[[1, 6], 1], g[[1, 6]] = a[[1, 6], 0] + 1e-3 * normal(2, 70), 1e3 * g[[1, 6], :1] * np.array([[1], [-1]])
     near = [1 + 1e-3 * x[:, :1] * (abs(x[:, :1]) < 9) for x in (a, g)]
     norms, moments = jax.jit(perex.per_example_grad_norm(linear)), jax.jit(perex.grad_moments(linear))
     expected = loop(linear, w, a, g)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))), perex.tuning(memory=1 << 14):
         sharded, sharded_near = jax.device_put(((a, g), near), P("data"))
         got = norms(w, *sharded), moments(w, *sharded).variance, moments(w, *sharded_near).variance
     np.testing.assert_allclose(got[0], np.linalg.norm(expected, axis=(1, 2)), rtol=1e-3)

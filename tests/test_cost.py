@@ -10,6 +10,8 @@ import perex
 from benchmarks.models import WORKLOADS, Problem
 from tests.reference import compiled, flops, memory, normal
 
+pytestmark = pytest.mark.on_cpu
+
 
 @functools.cache
 def problem(name):

@@ -16,9 +16,11 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "_numerics",
+    "_tuning",
     "_mesh",
     "_chunks",
     "_display",
+    "_routines",
     "_forms",
     "_tracing",
     "_calling",

@@ -104,9 +104,9 @@ def test_a_scan_stacks_each_factor_once_and_none_of_its_inputs():
 
     params = {"h": normal(16, 16) / 4, "u": normal(16, 16, seed=1) / 4}
     check(loss, params, X, form="outer")
-    (inner,) = (
-        e.params["jaxpr"] for e in jax.make_jaxpr(perex.factored_grad(loss))(params, X).eqns if "jaxpr" in e.params
-    )
+    inner = jax.make_jaxpr(perex.factored_grad(loss))(params, X)
+    while not any(e.primitive.name == "scan" for e in inner.eqns):
+        (inner,) = (e.params["jaxpr"] for e in inner.eqns if "jaxpr" in e.params)
     _, backward = (e for e in inner.eqns if e.primitive.name == "scan")
     assert [v.aval.size for v in backward.outvars if v.aval.shape[:2] == (2, 4)] == [2 * 4 * 16]  # the cotangents
 
@@ -175,12 +175,64 @@ def test_wide_images_and_depthwise_kernels_are_multiplied_out(options):
     assert factored.nbytes == np.prod(factored.shape) * 4
 
 
+@pytest.mark.on_cpu
 @pytest.mark.parametrize("name", CONVS)
 def test_many_pixels_are_multiplied_out_by_kernel_rows(name):
     options = CONVS[name] | {"size": {"1-D": (40,), "3-D": (4, 3, 3)}.get(name, (13, 16))}
     loss, w, x = convolution(32, 4, **options)
     close(jax.jit(perex.per_example_grad(loss))(w, x), loop(loss, w, x))
     assert "scan" in str(jax.make_jaxpr(perex.per_example_grad(loss))(w, x))
+
+
+@pytest.mark.parametrize("name", CONVS)
+def test_an_accelerator_shifts_both_factors_and_sums_by_a_convolution(name):
+    options = CONVS[name] | {"size": {"1-D": (40,), "3-D": (4, 3, 3)}.get(name, (13, 16))}
+    many, few = convolution(32, 4, **options), convolution(8, 32, **CONVS[name])
+    with perex.tuning("gpu"):
+        close(jax.jit(perex.per_example_grad(many[0]))(*many[1:]), loop(*many))
+        close(jax.jit(perex.clipped_grad(few[0], max_norm=np.inf))(*few[1:]), loop(*few).sum(0))
+
+
+def test_patches_that_tile_the_image():
+    check(*convolution(8, 32, kernel=(2, 3), size=(4, 6), window_strides=(2, 3), padding="VALID"), form="conv")
+
+
+def standardised(w, axes):
+    return (w - w.mean(axes, keepdims=True)) * lax.rsqrt(w.var(axes, keepdims=True) + 1e-4) / 16
+
+
+NORMALISED = {
+    "columns": lambda w, x: x @ standardised(w, 0),
+    "rows": lambda w, x: x @ standardised(w, 1),
+    "transposed": lambda w, x: x @ standardised(w.T, 1).T,
+    "by the deviation": lambda w, x: x @ ((w - w.mean(0)) / (w.std(0) + 1e-5)) / 4,
+    "by the mean square": lambda w, x: x @ (w * lax.rsqrt((w**2).mean(0) - w.mean(0) ** 2)) / 4,
+    "weight norm": lambda w, x: x @ (w / jnp.linalg.norm(w, axis=0)),
+    "one norm": lambda w, x: x @ (w / jnp.linalg.norm(w)),
+}
+
+
+def stays_factored(loss, params, x, form):
+    check(loss, params, x, form=form)
+    assert all(row.method == "Gram matrix" for row in perex.explain(loss)(params, x))
+
+
+@pytest.mark.parametrize("name", NORMALISED)
+def test_normalised_weights(name):
+    stays_factored(lambda w, x: score(NORMALISED[name](w, x)), normal(40, 32) + 1, normal(4, 2, 40), "broadcast + outer")
+
+
+@pytest.mark.parametrize(("name", "axes"), [("same", (0, 1, 2)), ("grouped", (0, 1, 2)), ("NCHW", (1, 2, 3))])
+def test_standardised_kernels(name, axes):
+    loss, w, x = convolution(8, 32, **CONVS[name])
+    stays_factored(lambda w, x: loss(standardised(w, axes), x), w, x, "broadcast + conv")
+
+
+def test_standardised_layers_in_a_scan_and_over_many_pixels():
+    stack = lambda w, x: score(lax.scan(lambda h, w: (jnp.tanh(h @ standardised(w, 0)), None), x, w)[0])
+    stays_factored(stack, normal(2, 32, 32), normal(4, 2, 32), "broadcast + outer")
+    loss, w, x = convolution(4, 8, size=(8, 7))
+    check(lambda w, x: loss(standardised(w, (0, 1, 2)), x), w, x)
 
 
 def test_the_gram_matrix_of_a_strided_convolution_with_two_images_each():
@@ -260,7 +312,7 @@ def test_a_label_lookup_is_not_taken_for_the_gradient_of_the_last_weight():
     [
         (lambda w, x: x @ jnp.cumsum(w, 0), "cumsum"),
         (lambda w, x: lax.cond(w[0, 0] > -9, lambda: x @ w, lambda: x[..., :12]), "cond"),
-        (lambda w, x: x @ (w / jnp.linalg.norm(w)), "broadcast_in_dim"),
+        (lambda w, x: x @ jnp.fft.fft(w).real, "fft"),
     ],
 )
 def test_anything_else_is_dense_for_that_leaf_alone(use, primitive):

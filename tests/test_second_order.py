@@ -7,6 +7,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import perex
+from perex._stats import gram
 from tests import models
 from tests.reference import check, close, flat, integers, loop, matrix, normal
 
@@ -221,8 +222,14 @@ def test_projections_keep_inner_products_in_expectation():
 
 
 def test_a_gram_matrix_a_row_at_a_time(monkeypatch):
-    monkeypatch.setattr("perex._stats.gram.working_bytes", lambda: 1)
-    check(lambda e, i: jnp.sin(e[i] @ e.T).sum(), normal(80, 64) / 8, integers(80, 6, 16), form="outer + rows")
+    chunks, scan = [], gram.scan_examples
+    monkeypatch.setattr(gram, "scan_examples", lambda fun, tree, size: chunks.append(size) or scan(fun, tree, size))
+    monkeypatch.setattr(gram, "_factors_win", lambda *_: True)
+    fun, args = lambda e, i: jnp.sin(e[i] @ e.T).sum(), (normal(80, 64) / 8, integers(80, 40, 16))
+    g = matrix(loop(fun, *args))
+    with perex.tuning("cpu", memory=4):
+        close(perex.grad_gram(fun)(*args), g @ g.T)
+    assert chunks and max(chunks) < 40
 
 
 @pytest.mark.parametrize(

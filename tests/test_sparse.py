@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perex
-from perex._forms import unique
+from perex._routines import repeats
 from tests.reference import close, compiled, integers, normal
 from tests.test_forms import IDS, LOOKUPS, TABLE
 
@@ -95,7 +95,7 @@ def test_ids_that_share_their_low_bits(stride):
 
 def test_the_accelerator_sum_equals_the_cpu_sum():
     args = jnp.zeros((8, 3)), jnp.asarray(normal(100, 3)), jnp.asarray(integers(9, 100))
-    close(unique._sum_in_pairs(*args), unique._sum_in_sequence(*args))
+    close(repeats._sum_in_pairs(*args), repeats._sum_in_sequence(*args))
 
 
 def test_sparse_rows_arithmetic():

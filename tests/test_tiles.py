@@ -1,5 +1,7 @@
 """Statistics that multiply a parameter out give the same values tile by tile."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax import lax
 
 import perex
 from perex._forms import tiles
+from perex._tuning import CPU, pinned
 from tests.reference import close, integers, loop, matrix, normal
 
 X, IDS = normal(11, 3, 101), integers(101, 11, 3)
@@ -38,9 +41,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_tiles(name, monkeypatch):
     cuts, cut = [], tiles._Tiling.cut
-    monkeypatch.setattr(tiles, "working_bytes", lambda: 1 << 15)
     monkeypatch.setattr(tiles._Tiling, "cut", lambda self, *args: cuts.append(self) or cut(self, *args))
-    monkeypatch.setattr("perex._forms.factored.working_bytes", lambda: 1 << 15)
     monkeypatch.setattr("perex._stats.gram._factors_win", lambda *_: False)
     jax.clear_caches()
     apply, shape, x = CASES[name]
@@ -51,7 +52,8 @@ def test_tiles(name, monkeypatch):
         g, few = perex.factored_grad(loss)(w, x, example_mask=mask), perex.factored_grad(loss)(w, x[:2])
         return perex.stats.moments(g), perex.stats.covariance(g, centered=False).diag(), perex.stats.gram(g, few)
 
-    moments, squares, gram = statistics(w, x)
+    with pinned(replace(CPU, working_bytes=1 << 15)):
+        moments, squares, gram = statistics(w, x)
     expected = loop(loss, w, x)
     close(moments.mean, expected[mask].mean(0))
     close(moments.variance, expected[mask].var(0))

@@ -18,7 +18,7 @@ Keeps = Literal["factors", "arrays"] | None  # how a result holds every gradient
 class Gradients:
     """The gradients of one microbatch, as a list with a `Factored` for each differentiated array."""
 
-    pull: Callable[[Any], list[Any]]  # from a seed
+    pull_deferred: Callable[[Any], list[Any]]  # from a seed, with the mask left for statistics to apply
     by_seed: list[Any]  # the same list, with True for the arrays that depend on the seed
     fill: Callable[[list[Any]], PyTree]  # gives such a list the parameters' structure
     output: Any  # the type of one example's output
@@ -26,6 +26,9 @@ class Gradients:
     size: int  # of the microbatch
     total: Array  # the examples in the whole batch that are not masked
     has_output_axes: bool  # whether one pull gives whole Jacobians
+
+    def pull(self, seed: Any) -> list[Any]:
+        return [leaf.settled() for leaf in self.pull_deferred(seed)]
 
     def pull_many(self, seeds: Array, real: Array | None = None) -> list[Any]:
         """The arrays that depend on the seed get the seeds as a second axis. Seeds that are not `real` give zeros."""
@@ -77,4 +80,4 @@ class Job:
         return jax.grad(scalar, has_aux=True)(primals)
 
     def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
-        return self.statistic(gradients.fill(gradients.pull(0)), *operands)
+        return self.statistic(gradients.fill(gradients.pull_deferred(0)), *operands)

@@ -19,7 +19,7 @@ from perex._mesh import vary
 from perex._numerics import PyTree, first_where, is_key, keep, leading
 from perex._tracing.compat import opened
 from perex._tracing.fingerprint import fingerprint
-from perex._tracing.program import Program
+from perex._tracing.program import Program, constants, without_constants
 
 
 class Outcome(NamedTuple):
@@ -47,7 +47,8 @@ class Plan:
     types: Any = field(compare=False)  # of the gradients, the output and the aux
 
     @classmethod
-    def of(cls, call: Call, job: Job, key: Array | None) -> "Plan":
+    def of(cls, call: Call, job: Job, key: Array | None) -> tuple["Plan", list[Any]]:
+        """The plan, and the arrays that the function closes over."""
         how, slots = call.how, call.slots
         places = [i for i, slot in enumerate(slots) if slot.differentiated]
 
@@ -80,10 +81,11 @@ class Plan:
         names = (
             tuple((i, "" if modules.is_stream_count(i) else modules.names[i]) for i in sorted(state)) if modules else ()
         )
-        return cls(
+        plan = cls(
             job, fingerprint(jaxpr), tuple(roles), call.arguments.structure, call.size, how.microbatch_size,
-            how.axis_name, call.manual_axes, names, has_output_axes, jaxpr, (gradients, output, aux),
+            how.axis_name, call.manual_axes, names, has_output_axes, without_constants(jaxpr), (gradients, output, aux),
         )  # fmt: skip
+        return plan, constants(jaxpr)
 
     def program(self) -> Program:
         batched = [role != "shared" for role in self.roles]
@@ -127,7 +129,7 @@ class Plan:
             def leaves(seed: Any) -> list[Factored]:
                 terms = pull(vary(jnp.int32(seed), self.manual_axes))
                 built = [Factored.build(t, valid, g.shape, g.dtype) for t, g in zip(terms, gradient_types, strict=True)]
-                return built if mask is None else [leaf.zeroed(mask) for leaf in built]
+                return built if mask is None else [leaf.with_deferred_mask(mask) for leaf in built]
 
             result = job.reduce(
                 Gradients(

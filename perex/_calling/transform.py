@@ -16,7 +16,7 @@ from perex._calling.job import Job
 from perex._calling.plan import Plan
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, usual_promotion
-from perex._tracing.program import constants
+from perex._tracing.staging import run_tuned
 
 _run_cached = jax.jit(lambda plan, *xs: plan.run(*xs), static_argnums=0)
 
@@ -32,8 +32,8 @@ def compiled(plan: Any, *xs: PyTree) -> Any:
     of an equal plan. A plan that may hold tracers or be differentiated is not kept.
     """
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(xs)):
-        return jax.jit(lambda *ys: plan.run(*ys))(*xs)
-    return _run_cached(plan, *xs)
+        return run_tuned(jax.jit(lambda *ys: plan.run(*ys)), *xs)
+    return run_tuned(functools.partial(_run_cached, plan), *xs)
 
 
 class Engine:
@@ -43,17 +43,17 @@ class Engine:
         self.how, self.job = how, job
         self._checked = _CHECKED.setdefault(how.fun, {}) if isinstance(how.fun, FunctionType) else {}
 
-    def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[tuple[int, ...]]]:
-        """The plan, and the batch axes of each leaf of the aux."""
+    def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[Any], list[tuple[int, ...]]]:
+        """The plan, the arrays that the function closes over, and the batch axes of each leaf of the aux."""
         try:
-            plan = Plan.of(call, self.job, key)
+            plan, constants = Plan.of(call, self.job, key)
         except Exception:
             check(call, is_loss=self.job.is_loss)  # usually knows the cause
             raise
         seen = hash((plan, self.how.keep_batch_dim, call.arguments.settings()))
         if seen not in self._checked:
             self._checked[seen] = check(call, is_loss=self.job.is_loss)
-        return plan, self._checked[seen]
+        return plan, constants, self._checked[seen]
 
     def __call__(
         self,
@@ -68,8 +68,8 @@ class Engine:
 
         @with_automatic_axes
         def run(arrays: list[Any], mask: Array | None, operands: PyTree, key: Array | None) -> Any:
-            plan, aux_axes = self.plan(call, key)
-            arrays = [*constants(plan.jaxpr), *arrays, *([] if key is None else [key])]
+            plan, constants, aux_axes = self.plan(call, key)
+            arrays = [*constants, *arrays, *([] if key is None else [key])]
             result, values, aux, state = compiled(plan, arrays, mask, operands)
             aux = [jnp.squeeze(x, [i + 1 for i in axes]) for x, axes in zip(aux, aux_axes, strict=True)]
             changes = {i: x for (i, _), x in zip(plan.state, state, strict=True)}

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Literal, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import Precision
 
-from perex._numerics import abs2, einsum, widen
+from perex._numerics import abs2, widen
+from perex._routines.products import like_factor, product
 
 Role = Literal["k", "m", "n"]
 
@@ -32,6 +34,7 @@ class Form(ABC):
     """
 
     right: Array  # [K, T, N]
+    precision: Precision = static(default=Precision.HIGHEST, kw_only=True)  # of the model's own products
 
     name: ClassVar[str]
 
@@ -42,7 +45,17 @@ class Form(ABC):
     @property
     def kind(self) -> Hashable:
         """Forms of one kind can be joined."""
-        return type(self)
+        return type(self), self.precision
+
+    @property
+    def rounding_unit(self) -> float:
+        """The relative error in each entry of a factor that `times_rounded` has scaled."""
+        return 0.0
+
+    @property
+    def gram_error(self) -> float:
+        """The error in `squared_norm` beyond that of float32, relative to the size of what was summed."""
+        return 0.0
 
     @property
     def cancels(self) -> bool:
@@ -56,6 +69,14 @@ class Form(ABC):
     @abstractmethod
     def dense(self) -> Array:
         """The matrices, [K, M, N]."""
+
+    def stored(self) -> Array:
+        """`dense`, but in the type of the model's own gradient where that is quicker."""
+        return self.dense()
+
+    def column_sums(self) -> Array:
+        """Σₘ G[k, m, n], as [K, N]."""
+        return self.dense().sum(1)
 
     @abstractmethod
     def contract(self, v: Array) -> Array:
@@ -81,9 +102,32 @@ class Form(ABC):
             return jax.tree.map(lambda x: jnp.moveaxis(edit(jnp.moveaxis(x, 0, -1)), -1, 0), self)
         return replace(self, right=edit(self.right)) if role == "n" else self.along_left(edit)
 
+    def reordered(self, role: Role, edit: Callable[[Array], Array]) -> "Form":
+        """`along`, for an edit that only changes the order of the entries."""
+        return self.along(role, edit)
+
     def times(self, scale: Array) -> Self:
         """Multiplies by a scalar, or by one number for each matrix, [K, 1, 1]."""
         return replace(self, right=widen(self.right) * scale)
+
+    def times_rounded(self, scale: Array) -> Self:
+        """`times`, with the scaled factor rounded to exactly what a product will take."""
+        return self.times(scale)
+
+    def underflow(self, scale: Array) -> Array:
+        """The squared relative error that `times_rounded` adds by leaving the range of a factor's type."""
+        return jnp.zeros((), jnp.float32)
+
+    def rounded(self) -> Self:
+        """Rounds the factor that takes a scale, after `consolidated` has rounded the other, as a product would.
+
+        This is a step of its own so that XLA can fuse it into each reader, and need not write that factor twice.
+        """
+        return self
+
+    def consolidated(self) -> Self:
+        """The same matrices, with sums and roundings done now that could otherwise differ from one use to the next."""
+        return self
 
     def conj(self) -> Self:
         return jax.tree.map(jnp.conj, self)
@@ -93,7 +137,7 @@ class Form(ABC):
 
     def squared(self) -> "Form | None":
         """The form whose entries are |G|², if there is one."""
-        return jax.tree.map(abs2, self) if self.positions == 1 else None
+        return jax.tree.map(lambda x: like_factor(abs2(x), x), self) if self.positions == 1 else None
 
     def mass(self) -> Array:
         """Σₜ ‖leftₜ‖² ‖rightₜ‖²: the squared norm if no position cancelled another."""
@@ -111,7 +155,7 @@ class Form(ABC):
         overlap = self.overlap(other)
         if overlap is None:
             return other.inner(self).conj()
-        return jnp.sum(overlap * pairs(self.right, other.right))
+        return jnp.sum(overlap * pairs(self.right, other.right, higher(self.precision, other.precision)))
 
     def stack(self) -> Self:
         """Takes an extra leading axis of every array as more matrices."""
@@ -121,15 +165,23 @@ class Form(ABC):
         """Sums over an extra leading axis of every array, by taking it as more positions."""
         return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1).reshape(x.shape[1], -1, *x.shape[3:]), self)
 
+    def over_batch(self) -> "Form":
+        """`fold`, where the extra axis is the batch."""
+        return self.fold()
+
     def join(self, others: Sequence[Self]) -> Self:
         """Adds forms of the same kind."""
         return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis=1), self, *others)
 
     def minus(self, other: Self) -> Self:
         """self − other, with factors that are small where the two are close."""
-        return replace(self, right=widen(self.right) - widen(other.right))
+        return replace(self, right=like_factor(widen(self.right) - widen(other.right), self.right))
 
 
-def pairs(a: Array, b: Array) -> Array:
+def higher(*precisions: Precision) -> Precision:
+    return max(precisions, key=lambda precision: precision.value, default=Precision.HIGHEST)
+
+
+def pairs(a: Array, b: Array, precision: Precision) -> Array:
     """The inner products of all positions: [K, T, X] and [K, S, X] to [K, T, S]."""
-    return einsum("ktx,ksx->kts", widen(a).conj(), widen(b))
+    return product("ktx,ksx->kts", a.conj(), b, precision)

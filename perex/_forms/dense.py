@@ -1,6 +1,6 @@
 """A gradient that is stored whole."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._forms.base import Form, static
-from perex._numerics import abs2, sum_over, widen
+from perex._numerics import abs2, widen
+from perex._routines.reductions import sum_over
+from perex._tuning import current
 
 
 @jax.tree_util.register_dataclass
@@ -22,11 +24,18 @@ class Dense(Form):
 
     name = "dense"
 
+    @property
+    def kind(self) -> Hashable:
+        return Dense
+
     def width(self) -> int:
         return self.right.shape[-1]
 
     def dense(self) -> Array:
         return widen(self.right)
+
+    def stored(self) -> Array:
+        return self.right if current().products == "native" and self.right.dtype == jnp.bfloat16 else self.dense()
 
     def contract(self, v: Array) -> Array:
         return (self.dense() * v)[:, 0]

@@ -1,5 +1,6 @@
 """One parameter's gradients for a whole batch."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,15 +10,18 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import Precision
 
-from perex._chunks import chunk_size, scan_chunks, working_bytes
+from perex._chunks import chunk_size, scan_chunks
 from perex._display import Summary, format_bytes
-from perex._forms.base import static
+from perex._forms.base import Form, higher, static
 from perex._forms.layout import Shape
 from perex._forms.sealed import Seal
 from perex._forms.sums import Terms, materialise, notes
 from perex._forms.term import Term
-from perex._numerics import FEW, PyTree, keep, wide_dtype
+from perex._numerics import PyTree, keep, leading, wide_dtype, widen
+from perex._routines.reductions import FEW
+from perex._tuning import current, without_rounding
 
 _SEAL = Seal("factored gradient: use perex.stats or perex.optim")
 
@@ -51,6 +55,17 @@ def map_examples(fun: Callable[[Array], Array], tree: PyTree) -> PyTree:
 
 
 @jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """A mask or a clipping scale that is not in the factors yet. Norms and sums apply it without copying them."""
+
+    kept: Array  # [B]; the other examples are zero, even if their factors hold NaN
+    scale: Array | None = None  # [B]
+    allowed: Array | None = None  # [B]: this leaf's part of the scaled squared norm, which a sum must not pass
+    group: int = static(default=0)  # leaves that were clipped together have the same
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Factored(Summary):
     """A compact stand-in for the array of per-example gradients, `[B, *leaf.shape]`.
@@ -63,6 +78,7 @@ class Factored(Summary):
     terms: Terms
     leaf_shape: Shape = static()
     dtype: Any = static()
+    deferred: Deferred | None = None
 
     @classmethod
     def build(cls, terms: Terms, valid: Array, leaf_shape: Shape, dtype: Any) -> Self:
@@ -103,35 +119,90 @@ class Factored(Summary):
         return math.prod(self.leaf_shape) * wide_dtype(self.dtype).itemsize
 
     @property
+    def precision(self) -> Precision:
+        """That of the model's own products."""
+        return higher(*(term.form.precision for term in self.terms))
+
+    @property
+    def rounding_unit(self) -> float:
+        """The relative error in each entry of a scaled factor."""
+        return max((term.form.rounding_unit for term in self.terms), default=0.0)
+
+    @property
     def is_array(self) -> bool:
         """Whether the gradients are held whole already."""
         return [(t.form.name, t.shared is None, t.layout.is_whole) for t in self.terms] == [("dense", True, True)]
 
     def dense(self) -> Array:
         """The gradients as an array."""
-        return self.wide().astype(self.dtype)
+        return self.stored().astype(self.dtype)
 
     def wide(self) -> Array:
-        return self.each(partial(materialise, shape=self.leaf_shape, dtype=self.dtype))
+        return self._multiplied_out(stored=False)
 
-    def each(self, fun: Callable[..., PyTree], *xs: Array, out_terms: bool = False) -> PyTree:
-        """Maps `fun(terms, *xs)` over the examples. With `out_terms`, it returns terms like these."""
-        axes = example_axes(self.terms)
-        in_axes = (axes, *[0] * len(xs))
-        return jax.vmap(fun, in_axes, axes if out_terms else 0, axis_size=self.shape[0])(self.terms, *xs)
+    def stored(self) -> Array:
+        """`wide`, but in the type of the model's own gradient where that is quicker."""
+        return self._multiplied_out(stored=self.deferred is None or self.deferred.scale is None)
+
+    def _multiplied_out(self, stored: bool) -> Array:
+        leaf, scale = self.raw(), self.deferred and self.deferred.scale
+        leaf = leaf.zeroed(self.deferred.kept) if self.deferred else leaf
+        found = leaf.each(partial(materialise, shape=self.leaf_shape, dtype=self.dtype, stored=stored))
+        return found if scale is None else found * leading(scale, found)
+
+    def raw(self) -> Self:
+        """The gradients that the deferred mask and scale apply to. Clipping has measured the rounded factors."""
+        leaf = replace(self, deferred=None)
+        return leaf.rounded() if self.deferred and self.deferred.scale is not None else leaf
+
+    def rounded(self) -> Self:
+        return self.edited(lambda form: form.rounded()) if self.rounding_unit else self
+
+    def settled(self) -> Self:
+        """The same gradients, with nothing deferred."""
+        if self.deferred is None:
+            return self
+        leaf = self.raw().zeroed(self.deferred.kept)
+        return leaf if self.deferred.scale is None else leaf.times(self.deferred.scale)
+
+    def each(self, fun: Callable[..., PyTree], *xs: Array, out_axes: PyTree = 0) -> PyTree:
+        """Maps `fun(terms, *xs)` over the examples."""
+        assert self.deferred is None, "The terms alone are not the gradients: call settled() or raw()."
+        in_axes = (example_axes(self.terms), *[0] * len(xs))
+        return jax.vmap(fun, in_axes, out_axes, axis_size=self.shape[0])(self.terms, *xs)
+
+    def with_terms(self, fun: Callable[..., Terms], *xs: Array) -> Self:
+        """Replaces each example's terms by `fun(terms, *xs)`. What examples share must stay shared."""
+        found = []
+
+        def arrays(*args: Any) -> tuple[list[Array], list[Array]]:
+            own, shared, rebuild = split_examples(fun(*args))
+            found.append(rebuild)
+            return own, shared
+
+        own, shared = self.each(arrays, *xs, out_axes=(0, None))
+        return replace(self, terms=found[0](own, shared))
 
     def chunk_size(self) -> int:
         """How many examples to multiply out at a time."""
         if self.is_array:
             return max(self.shape[0], 1)
-        # A few of a large leaf stay in the cache, and are summed in one pass.
-        budget = max(working_bytes() // 32, min(FEW * self.example_bytes, max(working_bytes() // 2, self.nbytes)))
+        budget = current().working_bytes
+        if current().fits_cache:  # a few of a large leaf stay in the cache, and are summed in one pass
+            budget = max(budget // 32, min(FEW * self.example_bytes, max(budget // 2, self.nbytes)))
         return chunk_size(self.shape[0], self.example_bytes, budget)
+
+    def edited(self, edit: Callable[..., Form], *xs: Array) -> Self:
+        """Replaces each form by `edit(form, *xs)`, where `xs` have an entry for each example."""
+
+        def of_example(terms: Terms, *own: Array) -> Terms:
+            return tuple(replace(term, form=edit(term.form, *own)) for term in terms)
+
+        return self.with_terms(of_example, *xs)
 
     def times(self, weights: Array) -> Self:
         """Scales each example."""
-        terms = self.each(lambda terms, w: tuple(t.times(w) for t in terms), weights, out_terms=True)
-        return replace(self, terms=terms)
+        return self.settled().edited(lambda form, weight: form.times(weight), weights)
 
     def zeroed(self, mask: Array) -> Self:
         """Makes examples zero where `mask` is False. A zero weight would leave their NaNs."""
@@ -142,19 +213,39 @@ class Factored(Summary):
         """Like `zeroed`, and those examples are no longer counted."""
         return replace(self.zeroed(mask), sealed=_SEAL.close(self.valid & mask))
 
-    def sum(self) -> Array:
+    def with_deferred_mask(self, mask: Array) -> Self:
+        """Like `zeroed`, but copies no factor."""
+        deferred = replace(self.deferred, kept=self.deferred.kept & mask) if self.deferred else Deferred(mask)
+        return replace(self, deferred=deferred)
+
+    def sum(self, weights: Array | None = None) -> Array:
+        if self.deferred is not None:
+            with without_rounding() if self.deferred.scale is not None else contextlib.nullcontext():
+                return self.settled().sum(weights)
+        if weights is not None:
+            return self._weighted_sum(weights)
         terms = self.terms if self.shape[0] else ()
-        return materialise([term.fold() for term in terms], self.leaf_shape, self.dtype)
+        return materialise([term.edited(lambda form: form.over_batch()) for term in terms], self.leaf_shape, self.dtype)
+
+    def _weighted_sum(self, weights: Array) -> Array:
+        if not (self.rounding_unit and any(x.dtype == jnp.float16 for x in jax.tree.leaves(self.terms))):
+            return self.times(weights).sum()
+        # float16 has little range, so the factors take the weights relative to the largest.
+        largest = jax.lax.stop_gradient(jnp.abs(widen(weights)).max(initial=0))
+        gain = jnp.where(largest > 0, largest, 1)
+        return self.edited(lambda form, weight: form.times_rounded(weight), weights / gain).sum() * gain
 
     def mean(self, count: Array | None = None) -> Array:
-        """The sum over `count`, by default the examples here. Dividing the factors saves a pass over the result."""
-        share = 1 / jnp.maximum(self.count if count is None else count, 1).astype(
-            jnp.finfo(wide_dtype(self.dtype)).dtype
-        )
-        return self.times(jnp.broadcast_to(share, self.shape[:1])).sum()
+        """The sum over `count`, by default the examples here."""
+        real = jnp.finfo(wide_dtype(self.dtype)).dtype
+        share = 1 / jnp.maximum(self.count if count is None else count, 1).astype(real)
+        if current().fits_cache:  # dividing the factors saves a pass over the result
+            return self.sum(jnp.broadcast_to(share, self.shape[:1]))
+        return self.sum() * share
 
     def dot(self, v: Array) -> Array:
-        return self.each(lambda terms: sum((term.dot(v) for term in terms), jnp.zeros((), wide_dtype(self.dtype))))
+        zero = jnp.zeros((), wide_dtype(self.dtype))
+        return self.settled().each(lambda terms: sum((term.dot(v) for term in terms), zero))
 
     def _summary(self) -> dict[str, object]:
         dense = math.prod(self.shape) * self.dtype.itemsize

@@ -81,6 +81,11 @@ class Layout:
         runs[axis] = [(self.role_of([axis]), len(window))]
         return type(self)(put(self.shape, axis, length), put(self.window, axis, window), merged(itertools.chain(*runs)))
 
+    def swapped(self) -> Self:
+        """For the transposed matrices."""
+        other: dict[Role, Role] = {"k": "k", "m": "n", "n": "m"}
+        return replace(self, runs=tuple((other[role], size) for role, size in self.runs))
+
     def transposed(self, permutation: Sequence[int]) -> Self:
         runs = self.runs_by_axis()
         shape, window = (tuple(x[i] for i in permutation) for x in (self.shape, self.window))

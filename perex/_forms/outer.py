@@ -6,10 +6,13 @@ from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from perex._forms.base import Form, pairs
-from perex._numerics import abs2, einsum, quick_sum, widen
+from perex._forms.base import Form, higher, pairs
+from perex._numerics import abs2, widen
+from perex._routines.products import like_factor, product, rounded, rounding_unit, summing_error
+from perex._routines.reductions import quick_sum, sum_both
+from perex._tuning import current
 
 
 @jax.tree_util.register_dataclass
@@ -25,50 +28,127 @@ class Outer(Form):
 
     def swapped(self) -> "Outer":
         """The transposed matrices."""
-        return Outer(right=self.unfolded(), left=self.right)
+        return Outer(right=self.unfolded(), left=self.right, precision=self.precision)
 
     def width(self) -> int:
         return self.left.shape[-1] + self.right.shape[-1]
 
     def dense(self) -> Array:
-        left, right = widen(self.unfolded()), widen(self.right)
+        return self._multiplied_out(stored=False)
+
+    def stored(self) -> Array:
+        return self._multiplied_out(stored=True)
+
+    def _multiplied_out(self, stored: bool) -> Array:
+        left, right = self.left, self.right
         if self.positions == 1:
-            return jnp.swapaxes(left, 1, 2) * right
-        return einsum("ktm,ktn->kmn", left, right)
+            return jnp.swapaxes(widen(left), 1, 2) * widen(right)
+        if left.dtype != right.dtype and 1 in (left.shape[-1], right.shape[-1]) and not current().sums_by_products:
+            return jnp.sum(widen(left)[..., None] * widen(right)[:, :, None], axis=1)  # one factor is already summed
+        return product("ktm,ktn->kmn", left, right, self.precision, stored=stored)
 
     def contract(self, v: Array) -> Array:
-        return jnp.sum(einsum("ktm,kmn->ktn", widen(self.unfolded()), v) * widen(self.right), axis=1)
+        left = self.unfolded()
+        return jnp.sum(product("ktm,kmn->ktn", left, like_factor(v, left), self.precision) * widen(self.right), axis=1)
+
+    def left_sums(self) -> Array:
+        """Σₘ left[k, t, m], as [K, T]."""
+        return widen(self.left).sum(-1)
+
+    def column_sums(self) -> Array:
+        return jnp.sum(self.left_sums()[..., None] * widen(self.right), axis=1)
 
     def overlap(self, other: Form) -> Array | None:
-        return pairs(self.unfolded(), other.unfolded()) if isinstance(other, Outer) else None
+        if not isinstance(other, Outer):
+            return None
+        return pairs(self.unfolded(), other.unfolded(), higher(self.precision, other.precision))
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
-        left = widen(self.unfolded())
-        return einsum("ktm,md->ktd", left, rows(jnp.arange(left.shape[-1])))
+        left = self.unfolded()
+        return product("ktm,md->ktd", left, like_factor(rows(jnp.arange(left.shape[-1])), left), self.precision)
 
     def along_left(self, edit: Callable[[Array], Array]) -> Form:
-        return Outer(right=self.right, left=edit(self.unfolded()))
+        return Outer(right=self.right, left=edit(self.unfolded()), precision=self.precision)
+
+    @property
+    def _left_is_smaller(self) -> bool:
+        """Of two equal factors over several positions this takes the left, often the input of several weights."""
+        return self.left.size < self.right.size + (self.positions > 1)
+
+    @property
+    def _scaled_side(self) -> str:
+        """An accelerator scales the smaller factor, because it has to write the scaled one out."""
+        return "left" if self._left_is_smaller and not current().fits_cache else "right"
+
+    def _scaled(self, scale: Array) -> tuple[Array, Array]:
+        """The factor that takes a scale, as it is and scaled in float32 or wider."""
+        factor = getattr(self, self._scaled_side)
+        by_matrix = jnp.reshape(scale, (-1,) + (1,) * (factor.ndim - 1)) if jnp.ndim(scale) else scale
+        return factor, widen(factor) * by_matrix
+
+    def times(self, scale: Array) -> Self:
+        factor, scaled = self._scaled(scale)
+        return replace(self, **{self._scaled_side: like_factor(scaled, factor)})  # type: ignore[arg-type]
+
+    def times_rounded(self, scale: Array) -> Self:
+        factor, scaled = self._scaled(scale)
+        return replace(self, **{self._scaled_side: rounded(scaled, factor.dtype, self.precision)})  # type: ignore[arg-type]
+
+    def underflow(self, scale: Array) -> Array:
+        factor, scaled = self._scaled(scale)
+        if factor.dtype != jnp.float16:
+            return super().underflow(scale)
+        most = (float(jnp.finfo(jnp.float16).smallest_subnormal) / 2) ** 2
+        squares = abs2(scaled)
+        return jnp.minimum(squares, most).sum() / jnp.maximum(squares.sum(), jnp.finfo(squares.dtype).tiny)
+
+    def consolidated(self) -> Self:
+        other = "right" if self._scaled_side == "left" else "left"
+        form = self._with_rounded(other)
+        # XLA would otherwise compute a factor afresh in each matmul that reads it. Stacks and images are stored anyway.
+        is_read_often = self.positions > 1 and self.left.shape[:-1] == (1, self.positions) and self.rounding_unit
+        return jax.tree.map(lax.optimization_barrier, form) if is_read_often else form
+
+    def rounded(self) -> Self:
+        return self._with_rounded(self._scaled_side)
+
+    def _with_rounded(self, side: str) -> Self:
+        factor = getattr(self, side)
+        return replace(self, **{side: rounded(factor, factor.dtype, self.precision)})  # type: ignore[arg-type]
+
+    @property
+    def rounding_unit(self) -> float:
+        return max(rounding_unit(x.dtype, self.precision) for x in (self.left, self.right))
+
+    @property
+    def gram_error(self) -> float:
+        if self.positions == 1:  # the norm takes no matmul
+            return 0.0
+        n = self.right.shape[-1]
+        sides = (self.left, self.width() - n), (self.right, n)
+        return sum(summing_error(x.dtype, self.precision, length) for x, length in sides)
 
     def real(self) -> Self:
         imaginary = replace(self, left=self.left.imag, right=-self.right.imag)
         return replace(self, left=self.left.real, right=self.right.real).join([imaginary])
 
     def mass(self) -> Array:
-        return self._product(abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1))
+        return quick_sum(self._with_underflow(abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1)))
 
     def squared_norm(self) -> tuple[Array, Array]:
         if self.positions == 1:
             a, b = abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1)
         else:
-            a, b = cast(Array, self.overlap(self)), pairs(self.right, self.right)
-        return quick_sum(a * b).real, self._product(jnp.abs(a), jnp.abs(b))
+            a, b = cast(Array, self.overlap(self)), pairs(self.right, self.right, self.precision)
+        return sum_both((a * b).real, self._with_underflow(jnp.abs(a), jnp.abs(b)))
 
-    def _product(self, left: Array, right: Array) -> Array:
-        """Σ left · right, allowing for squares that underflowed, which a huge other factor would bring back."""
+    def _with_underflow(self, left: Array, right: Array) -> Array:
+        """left · right, allowing for squares that underflowed, which a huge other factor would bring back."""
         info, n = jnp.finfo(left.dtype), self.right.shape[-1]
         lost = float(info.tiny) / float(info.eps)
-        return quick_sum((left + (self.width() - n) * lost) * (right + n * lost))
+        return (left + (self.width() - n) * lost) * (right + n * lost)
 
     def minus(self, other: Self) -> Self:
         # a⊗g − b⊗h = a⊗(g − h) + (a − b)⊗h
-        return super().minus(other).join([replace(other, left=widen(self.left) - widen(other.left))])
+        apart = like_factor(widen(self.left) - widen(other.left), self.left)
+        return super().minus(other).join([replace(other, left=apart)])

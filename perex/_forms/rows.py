@@ -1,6 +1,6 @@
 """A lookup's table gradient: a few rows and their ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,11 +10,9 @@ from jax import Array
 
 from perex._forms.base import Form, static
 from perex._forms.outer import Outer
-from perex._forms.unique import places_among_distinct, sum_duplicates
-from perex._numerics import abs2, einsum, widen
-
-# Up to here, comparing every id with every other is quicker than hashing them.
-_FEW_IDS = 256
+from perex._numerics import abs2, widen
+from perex._routines.repeats import places_among_distinct, sum_duplicates, sum_duplicates_in_place
+from perex._tuning import current
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +22,7 @@ class Rows(Form):
 
     ids: Array  # [K, T]
     height: int = static()
+    distinct: bool = static(default=False)  # whether no id stands twice in a matrix
 
     name = "rows"
 
@@ -38,9 +37,11 @@ class Rows(Form):
         return self.added_to(jnp.zeros((len(self.ids), self.height, self.right.shape[-1]), jnp.float32))
 
     def added_to(self, total: Array) -> Array:
-        dtype = jnp.promote_types(total.dtype, self.right.dtype)
+        """A 16-bit `total` keeps its type, and each of its rows is added to once."""
+        is_narrow = total.dtype == jnp.bfloat16
+        rows, dtype = (self.unique(), total.dtype) if is_narrow else (self, jnp.result_type(total, widen(self.right)))
         add = jax.vmap(lambda table, ids, rows: table.at[ids].add(rows, mode="drop"))
-        return add(total.astype(dtype), self.ids, self.right.astype(dtype))
+        return add(total.astype(dtype), rows.ids, widen(rows.right).astype(dtype))
 
     def read(self, v: Array) -> Array:
         """The rows of `v`, [K, M, X], at this form's ids: [K, T, X]."""
@@ -80,14 +81,23 @@ class Rows(Form):
 
     def unique(self) -> Self:
         """The same matrices, with no id twice."""
-        if self.positions > _FEW_IDS:
+        if self.distinct:
+            return self
+        if self.positions > current().few_ids:
             ids, rows = jax.vmap(lambda i, r: sum_duplicates(i, r, self.height))(self.ids, widen(self.right))
-            return replace(self, ids=ids, right=rows)
-        same = self.ids[:, :, None] == self.ids[:, None, :]
-        first = ~jnp.tril(same, -1).any(-1)
-        rows = widen(self.right)
-        rows = einsum("kts,ksn->ktn", (same & first[..., None]).astype(rows.dtype), rows)
-        return replace(self, ids=jnp.where(first, self.ids, self.height), right=rows)
+        else:
+            ids, rows = sum_duplicates_in_place(self.ids, self.right, self.height, self.precision)
+        return replace(self, ids=ids, right=rows, distinct=True)
+
+    def consolidated(self) -> Self:
+        return self.unique()
+
+    def fold(self) -> Self:
+        return replace(super().fold(), distinct=False)
+
+    def join(self, others: Sequence[Self]) -> Self:
+        first, *rest = (replace(form, distinct=False) for form in (self, *others))
+        return Form.join(first, rest)
 
     def squared(self) -> Self:
         unique = self.unique()

@@ -16,9 +16,9 @@ from perex._forms.layout import Shape
 from perex._forms.rows import Rows
 from perex._forms.sealed import Seal
 from perex._forms.term import Term
-from perex._forms.unique import sum_duplicates
 from perex._mesh import with_automatic_axes
 from perex._numerics import keep, widen
+from perex._routines.repeats import sum_duplicates
 
 _SEAL = Seal("SparseRows ids: use perex.optim.lazy or .dense()")
 

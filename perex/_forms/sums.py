@@ -12,23 +12,34 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._forms.base import Unfactorable
+from perex._forms.broadcast import Broadcast
 from perex._forms.dense import Dense
 from perex._forms.layout import Layout, Shape
+from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.shared import Shared
 from perex._forms.term import Term
-from perex._numerics import wide_dtype
+from perex._numerics import wide_dtype, widen
+from perex._routines.products import like_factor
 
 Terms = tuple[Term, ...]
 
 
-def materialise(terms: Sequence[Term], shape: Shape, dtype: Any) -> Array:
-    """The sum as an array, in float32 or wider."""
+def materialise(terms: Sequence[Term], shape: Shape, dtype: Any, *, stored: bool = False) -> Array:
+    """The sum as an array, in float32 or wider.
+
+    If it is to be `stored` and comes from a bfloat16 product, an accelerator keeps that type, as the model would.
+    """
     if not terms:
         return jnp.zeros(shape, wide_dtype(dtype))
-    first, *rest = sorted(terms, key=lambda term: isinstance(term.form, Rows))
-    total = reduce(lambda total, term: term.added_to(total), rest, first.dense())
-    return total.astype(jnp.promote_types(total.dtype, wide_dtype(dtype)))
+    first, *rest = sorted(terms, key=lambda term: (isinstance(term.form, Rows), isinstance(term.form, Broadcast)))
+    # The model adds any other term in the parameter's own type, and it may be far the larger.
+    stored &= all(isinstance(term.form, (Outer, Rows, Broadcast)) for term in rest)
+    start = first.dense(stored=stored)
+    total = reduce(lambda total, term: term.added_to(total, stored=stored), rest, start)
+    if start.dtype == jnp.bfloat16 and not jnp.iscomplexobj(total) and wide_dtype(dtype) == jnp.float32:
+        return total.astype(jnp.bfloat16)
+    return widen(total).astype(jnp.promote_types(total.dtype, wide_dtype(dtype)))
 
 
 def tidy(terms: Sequence[Term]) -> Terms:
@@ -56,8 +67,17 @@ def compact(terms: Terms) -> Terms:
         return terms
     shape = terms[0].layout.shape
     if sum(term.cost for term in terms) >= math.prod(shape):
-        return (Term.of(materialise(terms, shape, jnp.float32), **notes(terms)),)
-    return tuple(_multiplied_out(term) if term.cost >= math.prod(term.layout.block) else term for term in terms)
+        return (Term.of(materialise(terms, shape, jnp.float32, stored=True), **notes(terms)),)
+    terms = tuple(_multiplied_out(term) if term.cost >= math.prod(term.layout.block) else term for term in terms)
+    product = next((term.form for term in terms if isinstance(term.form, Outer)), None)
+    return terms if product is None else tuple(_beside(product, term) for term in terms)
+
+
+def _beside(product: Outer, term: Term) -> Term:
+    """Stores a broadcast's multiplier in the type of the factors, so that their cross term takes one exact matmul."""
+    if not isinstance(term.form, Broadcast) or term.shared is None:
+        return term
+    return replace(term, shared=like_factor(term.shared, product.right))
 
 
 def notes(terms: Sequence[Term]) -> dict[str, Any]:
@@ -68,5 +88,5 @@ def notes(terms: Sequence[Term]) -> dict[str, Any]:
 
 
 def _multiplied_out(term: Term) -> Term:
-    block = Term.of(term.block(), **notes([term]))
+    block = Term.of(term.block(stored=True), **notes([term]))
     return replace(block, layout=Layout(term.layout.shape, term.layout.window, block.layout.runs))

@@ -8,14 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import Precision
 
 from perex._forms.base import Form, Role, Unfactorable, static
+from perex._forms.broadcast import Broadcast
 from perex._forms.dense import Dense
 from perex._forms.layout import ROLES, Layout, Run, Shape, merged, pick, put, spread
 from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.shared import Shared
-from perex._numerics import abs2, einsum, widen
+from perex._numerics import abs2, widen
+from perex._routines.products import like_factor, product
+
+SUMMED = "summed over broadcast axes, so no larger than its factors"
 
 
 @jax.tree_util.register_dataclass
@@ -38,18 +43,24 @@ class Term:
         """The numbers that one example's factors take."""
         return self.layout.size("k") * self.form.positions * self.form.width()
 
-    def block(self) -> Array:
-        block = self.layout.to_block(self.form.dense())
-        return block if self.shared is None else jnp.where(self.shared == 0, 0, block * widen(self.shared))
+    def block(self, *, stored: bool = False) -> Array:
+        return self.masked(self.layout.to_block(self.form.stored() if stored else self.form.dense()))
 
-    def dense(self) -> Array:
-        return self.layout.place(self.block())
+    def masked(self, block: Array) -> Array:
+        """`block` times the term's multiplier."""
+        if self.shared is None:
+            return block
+        # A zero discards a NaN, as `where` on a weight does. Any other entry keeps its derivative by the multiplier.
+        return jnp.where((self.shared == 0) & ~jnp.isfinite(block), 0, widen(block)) * widen(self.shared)
 
-    def added_to(self, total: Array) -> Array:
+    def dense(self, *, stored: bool = False) -> Array:
+        return self.layout.place(self.block(stored=stored))
+
+    def added_to(self, total: Array, *, stored: bool = False) -> Array:
         """Rows are scattered into `total`, which saves two passes over a table."""
         if isinstance(self.form, Rows) and self.shared is None and self.layout.is_whole:
             return self.layout.to_block(self.form.added_to(self.layout.to_core(total)))
-        return total + self.dense()
+        return widen(total) + widen(self.dense(stored=stored))
 
     def dot(self, v: Array) -> Array:
         """⟨self, v⟩."""
@@ -81,6 +92,16 @@ class Term:
         """Sums over an extra leading axis of the form."""
         return replace(self, form=self.form.fold())
 
+    def edited(self, edit: Callable[[Form], Form]) -> "Term":
+        """The same layout and multiplier, with another form of the same sizes."""
+        return replace(self, form=edit(self.form))
+
+    def broadcast(self, shape: Shape) -> "Term":
+        """Repeats the term along the axes on which it has length 1."""
+        roles: list[Role] = ["n" if old == new else "m" for old, new in zip(self.layout.shape, shape, strict=True)]
+        layout = Layout.of(shape, zip(roles, shape, strict=True))
+        return Term(Broadcast(self.dense().reshape(1, 1, -1), layout.size("m")), layout)
+
     def stack(self) -> "Term":
         """Takes an extra leading axis of every array as a new first axis of the parameter."""
         n, old = len(self.form.right), self.layout
@@ -89,10 +110,11 @@ class Term:
 
     def _edited(self, role: Role, edit: Callable[[Array], Array], form: Form | None = None) -> Form:
         """Edits the factor of `role`, shown with one trailing axis for each axis of the block."""
+        return (form or self.form).along(role, self._on_flat(role, edit))
+
+    def _on_flat(self, role: Role, edit: Callable[[Array], Array]) -> Callable[[Array], Array]:
         share = self.layout.share(role)
-        return (form or self.form).along(
-            role, lambda x: edit(x.reshape(*x.shape[:-1], *share)).reshape(*x.shape[:-1], -1)
-        )
+        return lambda x: edit(x.reshape(*x.shape[:-1], *share)).reshape(*x.shape[:-1], -1)
 
     def _rows_along(self, axis: int) -> Rows | None:
         """The form, if its ids run along exactly this axis."""
@@ -116,7 +138,7 @@ class Term:
             share = self.layout.share(role)
             axes = [i for i in permutation if share[i] > 1]
             if axes != sorted(axes):
-                form = self._edited(role, permute, form)
+                form = form.reordered(role, self._on_flat(role, permute))
         return self._with(form, self.layout.transposed(permutation), permute)
 
     def spread(self, axis: int, part: range, length: int) -> "Term":
@@ -158,22 +180,28 @@ class Term:
                 return self.times(jnp.broadcast_to(x, self.layout.share("k")).reshape(-1, 1, 1))
             if isinstance(self.form, Shared) and not shared:
                 raise Unfactorable
-            return replace(self, form=self._edited(role, lambda factor: widen(factor) * widen(x)))
+            if isinstance(self.form, Broadcast) and role == "m" and shared:
+                raise Unfactorable  # as a multiplier it keeps the form, which pairs with more terms
+            form = self._edited(role, lambda factor: like_factor(widen(factor) * widen(x), factor))
+            return replace(self, form=form)
         except Unfactorable:
             if not shared:
                 raise
         x = jnp.broadcast_to(x, self.layout.block)
         return replace(self, shared=x if self.shared is None else widen(x) * widen(self.shared))
 
-    def matmul(self, axis: int, matrix: Array) -> "Term":
+    def matmul(self, axis: int, matrix: Array, precision: Precision) -> "Term":
         """Contracts one axis with the first of `matrix`, whose second takes its place."""
         role, at = self.layout.role_of([axis]), axis - len(self.layout.shape)
         if role == "k" or self.shared is not None:
             raise Unfactorable
-        rows, n = widen(pick(matrix, 0, self.layout.window[axis])), matrix.shape[1]
-        form = self._edited(
-            role, lambda x: jnp.moveaxis(einsum("...i,ij->...j", jnp.moveaxis(widen(x), at, -1), rows), -1, at)
-        )
+        rows, n = pick(matrix, 0, self.layout.window[axis]), matrix.shape[1]
+
+        def edit(x: Array) -> Array:
+            found = product("...i,ij->...j", jnp.moveaxis(x, at, -1), like_factor(rows, x), precision)
+            return like_factor(jnp.moveaxis(found, -1, at), x)
+
+        form = self._edited(role, edit)
         return Term(form, self.layout.resized(axis, range(n), n))
 
     def sum(self, axes: Sequence[int]) -> "Term":
@@ -181,6 +209,8 @@ class Term:
             return self._unmasked_over(axes).sum(axes)
         layout, form = self.layout, self.form
         kept = [i for i in range(len(layout.shape)) if i not in axes]
+        if isinstance(form, Outer) and layout.size("m") > 1 and self._covers_left(axes):
+            return self._without_left(form.column_sums(), SUMMED).sum(axes)
         for role in ("m", "n"):
             if any(layout.share(role)[i] > 1 for i in axes):
                 form = self._edited(role, lambda x: widen(x).sum([i - len(layout.shape) for i in axes]), form)
@@ -201,23 +231,29 @@ class Term:
     def _unmasked_over(self, axes: Sequence[int]) -> "Term":
         """A dense term with the same sum over `axes`, which must cover a whole factor."""
         for term in (self, self.swapped()):
-            layout = term.layout
-            left = [i for i, n in enumerate(layout.share("m")) if n > 1]
-            if set(left) <= set(axes) and all(layout.share("m")[i] == layout.block[i] for i in left):
+            if term._covers_left(axes):
                 assert term.shared is not None
-                sums = term.form.contract(layout.to_core(widen(term.shared)))
-                for axis in left:
-                    layout = layout.resized(axis, range(1), 1)
-                return Term(Dense(sums[:, None], "summed over the axes of a weight that it scales"), layout)
+                sums = term.form.contract(term.layout.to_core(widen(term.shared)))
+                return term._without_left(sums, "summed over the axes of a weight that it scales")
         raise Unfactorable
+
+    def _covers_left(self, axes: Sequence[int]) -> bool:
+        """Whether the left factor has axes of its own, and all of them are among `axes`."""
+        share = self.layout.share("m")
+        return all(i in axes and n == self.layout.block[i] for i, n in enumerate(share) if n > 1)
+
+    def _without_left(self, sums: Array, reason: str) -> "Term":
+        """The dense term of `sums`, [K, N], with length 1 on the axes of the left factor."""
+        layout = self.layout
+        for axis in (i for i, n in enumerate(self.layout.share("m")) if n > 1):
+            layout = layout.resized(axis, range(1), 1)
+        return Term(Dense(sums[:, None], reason), layout)
 
     def swapped(self) -> "Term":
         """The same term with an outer product's factors exchanged; any other term as it is."""
         if type(self.form) is not Outer:
             return self
-        other: dict[Role, Role] = {"k": "k", "m": "n", "n": "m"}
-        runs = tuple((other[role], size) for role, size in self.layout.runs)
-        return Term(self.form.swapped(), replace(self.layout, runs=runs), self.shared)
+        return Term(self.form.swapped(), self.layout.swapped(), self.shared)
 
     def oriented(self) -> "Term":
         """Puts the factors in the parameter's order, so that multiplying out needs no transpose."""

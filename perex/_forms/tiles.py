@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from perex._chunks import add, working_bytes
+from perex._chunks import add
 from perex._forms.base import Role
 from perex._forms.factored import Factored
 from perex._forms.layout import ROLES, Layout, Shape
@@ -18,6 +18,7 @@ from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._mesh import zeros
 from perex._numerics import PyTree, wide_dtype
+from perex._tuning import current
 
 _LEAST_WIDTH = 32  # a narrower matmul is bound by reading its other factor
 
@@ -93,7 +94,7 @@ def over_tiles(
     if len(layouts) != 1 or any(t.shared is not None or isinstance(t.form, Shared) for t in terms):
         return fun(*leaves)
     (layout,), itemsize = layouts, wide_dtype(leaves[0].dtype).itemsize
-    tiling = _Tiling.of(layout, working_bytes() * jax.device_count() // (2 * itemsize * max(examples, 1)))
+    tiling = _Tiling.of(layout, current().working_bytes * current().devices // (2 * itemsize * max(examples, 1)))
     if tiling.count == 1:
         return fun(*leaves)
     leaves = [replace(leaf, terms=leaf.each(_unfolded)) for leaf in leaves]

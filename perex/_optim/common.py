@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._numerics import PyTree
-from perex._stats.trees import flatten
+from perex._stats.trees import flatten_deferred
 
 
 def rank_record(params: PyTree) -> Array:
@@ -30,7 +30,7 @@ def check_per_example(updates: PyTree, record: Array, name: str) -> None:
         "Compute it with perex.factored_grad in place of jax.grad, and put this optimizer first in any chain."
     )
     try:
-        leaves, _ = flatten(updates)
+        leaves, _ = flatten_deferred(updates)
     except ValueError as error:
         raise ValueError(message) from error
     if 1 + sum(len(leaf.leaf_shape) for leaf in leaves) != len(record):
@@ -39,7 +39,7 @@ def check_per_example(updates: PyTree, record: Array, name: str) -> None:
 
 def in_own_dtype(result: PyTree, updates: PyTree) -> PyTree:
     """Casts to the parameters' dtypes, as `jax.grad` would, so that an optimizer's state keeps its own."""
-    leaves, structure = flatten(updates)
+    leaves, structure = flatten_deferred(updates)
 
     def cast(x: Array, dtype: Any) -> Array:
         return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)

@@ -10,7 +10,7 @@ from perex._numerics import PyTree, check_number
 from perex._optim.common import check_per_example, in_own_dtype, rank_record
 from perex._stats import basic
 from perex._stats.covariance import covariance
-from perex._stats.trees import flatten
+from perex._stats.trees import flatten_deferred
 
 
 class NaturalGradientState(NamedTuple):
@@ -43,7 +43,7 @@ def natural_gradient(
     ) -> tuple[PyTree, NaturalGradientState]:
         check_per_example(updates, state.rank, "natural_gradient")
         shift = damping(state.count) if callable(damping) else damping
-        matrix, size = covariance(updates, centered=centered), flatten(updates)[0][0].shape[0]
+        matrix, size = covariance(updates, centered=centered), flatten_deferred(updates)[0][0].shape[0]
         if weights is not None and jnp.shape(weights) != (size,):
             raise ValueError(f"weights must have shape ({size},), one for each example; got {jnp.shape(weights)}.")
         if weights is None and centered:

@@ -12,7 +12,7 @@ from jax import Array
 from perex._chunks import add
 from perex._numerics import PyTree, check_count, check_number, is_key, wide_dtype
 from perex._optim.common import check_per_example, in_own_dtype, rank_record
-from perex._stats import basic, norms
+from perex._stats import basic, clipping
 
 
 class PrivateState(NamedTuple):
@@ -73,7 +73,7 @@ def private(
         updates: PyTree, state: PrivateState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PrivateState]:
         check_per_example(updates, state.rank, "private")
-        clipped = basic.sum(norms.clip(updates, max_norm))
+        clipped = basic.sum(clipping.clip(updates, max_norm))
         clipped = clipped if axis_name is None else jax.lax.psum(clipped, axis_name)
         count = state.count + 1
 

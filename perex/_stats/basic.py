@@ -6,7 +6,8 @@ from jax import Array
 
 from perex._forms.factored import is_factored
 from perex._numerics import PyTree
-from perex._stats.trees import flatten, like_params, statistic, total
+from perex._stats.bounded import needs_check, sums
+from perex._stats.trees import flatten, flatten_deferred, like_params, statistic, total
 
 
 @statistic
@@ -18,21 +19,23 @@ def dense(g: PyTree) -> PyTree:
 @statistic
 def sum(g: PyTree, weights: Array | None = None) -> PyTree:
     """Σᵢ wᵢ gᵢ, like params. `weights` is `[B]`, and defaults to ones."""
-    leaves, structure = flatten(g)
+    leaves, structure = flatten_deferred(g)
     if weights is not None:
         weights = jnp.asarray(weights)
         if weights.shape != leaves[0].shape[:1]:
             raise ValueError(
                 f"weights must have shape {leaves[0].shape[:1]}, one for each example; got {weights.shape}."
             )
-        leaves = [leaf.times(jnp.where(leaf.valid, weights, 0)) for leaf in leaves]
-    return structure.unflatten(leaf.sum() for leaf in leaves)
+        weights = jnp.where(leaves[0].valid, weights, 0)
+    return structure.unflatten(sums(leaves, weights))
 
 
 @statistic
 def mean(g: PyTree) -> PyTree:
     """The mean over the examples that are not masked, like params; zero if there are none."""
-    leaves, structure = flatten(g)
+    leaves, structure = flatten_deferred(g)
+    if any(map(needs_check, leaves)):
+        return structure.unflatten(x / jnp.maximum(leaves[0].count, 1) for x in sums(leaves, None))
     return structure.unflatten(leaf.mean() for leaf in leaves)
 
 

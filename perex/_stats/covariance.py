@@ -10,19 +10,31 @@ from jax import Array
 
 from perex._chunks import chunk_size, map_chunks
 from perex._display import Summary, format_bytes
-from perex._forms.base import static
+from perex._forms.base import higher, static
 from perex._forms.factored import Factored, scan_examples
-from perex._numerics import PyTree, centred, check_number, einsum, keep
+from perex._numerics import PyTree, centred, check_number, keep, widen
+from perex._routines.products import exact_einsum, product, summing_error
 from perex._stats import basic
 from perex._stats.gram import gram_of_leaves, shifted
 from perex._stats.moments import mean_of_squares, moments
-from perex._stats.trees import as_matrix, flatten, like_params, statistic, total
+from perex._stats.trees import as_matrix, flatten, flatten_deferred, like_params, statistic, total
+from perex._tuning import without_rounding
 
 MOST_DENSE_ENTRIES = 2**28
 
 
+def _truncation(leaf: Factored) -> float:
+    """What an accelerator's matmuls lose of this leaf's Gram matrix. The allowance is twice the usual loss."""
+    errors = (
+        summing_error(t.form.right.dtype, t.form.precision, t.form.width())
+        for t in leaf.terms
+        if t.form.name != "dense"
+    )
+    return max(errors, default=0.0) / 2
+
+
 def _size(g: PyTree) -> int:
-    return sum(math.prod(leaf.leaf_shape) for leaf in flatten(g)[0])
+    return sum(math.prod(leaf.leaf_shape) for leaf in flatten_deferred(g)[0])
 
 
 @jax.tree_util.register_dataclass
@@ -46,11 +58,11 @@ class CrossCovariance(Summary):
     @property
     def count(self) -> Array:
         """The number of examples that are not masked."""
-        return flatten(self.left)[0][0].count
+        return flatten_deferred(self.left)[0][0].count
 
     def _weights(self, x: Array) -> Array:
         """Centres one number for each example, if the matrix is centred."""
-        valid = flatten(self.left)[0][0].valid
+        valid = flatten_deferred(self.left)[0][0].valid
         return centred(x, valid) if self.centered else keep(valid, x)
 
     @statistic
@@ -90,11 +102,13 @@ class CrossCovariance(Summary):
                 f"limit of {MOST_DENSE_ENTRIES:,} entries. Use mv, diag, trace, solve or eigh, which never form it, "
                 "or take the covariance of one layer with perex.stats.covariance."
             )
-        left, right = (self._weights(as_matrix(flatten(g)[0])) for g in (self.left, self._other))
-        return einsum("ip,iq->pq", left, right.conj()) / jnp.maximum(self.count, 1)
+        sides = [flatten(g)[0] for g in (self.left, self._other)]
+        left, right = (self._weights(widen(as_matrix(leaves))) for leaves in sides)
+        precision = higher(*(leaf.precision for leaves in sides for leaf in leaves))
+        return product("ip,iq->pq", left, right.conj(), precision) / jnp.maximum(self.count, 1)
 
     def _summary(self) -> dict[str, object]:
-        return {"shape": self.shape, "batch": flatten(self.left)[0][0].shape[0], "centered": self.centered}
+        return {"shape": self.shape, "batch": flatten_deferred(self.left)[0][0].shape[0], "centered": self.centered}
 
 
 @jax.tree_util.register_dataclass
@@ -118,7 +132,8 @@ class Covariance(CrossCovariance):
         largest = jnp.abs(gram).sum(1).max()
         values, vectors = jnp.linalg.eigh(self._weights(self._weights(gram).T).T)
         values, vectors = values[::-1], vectors[:, ::-1]
-        real = values > 2 * float(jnp.finfo(values.dtype).eps) * largest
+        noise = 2 * float(jnp.finfo(values.dtype).eps) + max(map(_truncation, leaves))
+        real = values > noise * largest
         scale = jnp.where(real, jax.lax.rsqrt(jnp.where(real, values, 1) * n), 0)
         return _Span(leaves, jnp.where(real, values, 0), self._weights(vectors) * scale)
 
@@ -128,6 +143,7 @@ class Covariance(CrossCovariance):
         return self._solve(v, damping)
 
     @statistic
+    @without_rounding()
     def _solve(self, v: PyTree, damping: float | Array) -> PyTree:
         leaves, structure = flatten(self.left)
         span = self._span()
@@ -142,18 +158,19 @@ class Covariance(CrossCovariance):
         return structure.unflatten(x + r * outside for x, r in zip(solved, rest, strict=True))
 
     @statistic
+    @without_rounding()
     def solve_weighted(self, weights: Array, damping: Array) -> PyTree:
         """`solve` for v = (1/B) Σ wᵢ gᵢ, or with centring (1/B) Σ wᵢ (gᵢ − ḡ), which lies in the span."""
         span = self._span()
-        coordinates = span.values * einsum("ik,i->k", span.basis.conj(), self._weights(weights))
-        return flatten(self.left)[1].unflatten(span.combine(coordinates / (span.values + damping)))
+        coordinates = span.values * exact_einsum("ik,i->k", span.basis.conj(), self._weights(weights))
+        return flatten_deferred(self.left)[1].unflatten(span.combine(coordinates / (span.values + damping)))
 
     def eigh(self, k: int) -> tuple[Array, PyTree]:
         """The `k` largest eigenvalues, descending, and unit eigenvectors with leaves `[k, ...]`.
 
         Past the matrix's rank, values and vectors are zero.
         """
-        most = min(flatten(self.left)[0][0].shape[0], self.shape[0])
+        most = min(flatten_deferred(self.left)[0][0].shape[0], self.shape[0])
         if not isinstance(k, (int, np.integer)) or not 0 < k <= most:
             raise ValueError(f"k must be an int from 1 to {most}, the number of examples or parameters; got {k!r}.")
         return _eigh(self, k)
@@ -172,24 +189,25 @@ class _Span:
     basis: Array
 
     def coordinates(self, v: list[Array]) -> Array:
-        return einsum("ik,i->k", self.basis.conj(), basic.dot(self.leaves, v))
+        return exact_einsum("ik,i->k", self.basis.conj(), basic.dot(self.leaves, v))
 
     def combine(self, coordinates: Array) -> list[Array]:
-        return basic.sum(self.leaves, einsum("ik,k->i", self.basis, coordinates))
+        return basic.sum(self.leaves, exact_einsum("ik,k->i", self.basis, coordinates))
 
 
+@without_rounding()
 def _top(matrix: Covariance, k: int) -> tuple[Array, PyTree]:
     span = matrix._span()
     size = chunk_size(k, sum(leaf.nbytes for leaf in span.leaves))
     vectors = map_chunks(jax.vmap(lambda weights: basic.sum(span.leaves, weights)), span.basis.T[:k], size)
-    return span.values[:k], flatten(matrix.left)[1].unflatten(vectors)
+    return span.values[:k], flatten_deferred(matrix.left)[1].unflatten(vectors)
 
 
 _eigh = statistic(_top, "k")
-_eigenvalues = statistic(lambda matrix: matrix._span().values)
+_eigenvalues = statistic(without_rounding()(lambda matrix: matrix._span().values))
 
 
 def covariance(g: PyTree, *, centered: bool = True) -> Covariance:
     """The covariance of the gradients, as an operator. `centered=False` gives the empirical Fisher."""
-    flatten(g)
+    flatten_deferred(g)
     return Covariance(g, None, centered)

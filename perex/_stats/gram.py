@@ -6,23 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from perex._chunks import chunk_size, working_bytes
+from perex._chunks import chunk_size
+from perex._forms.base import higher
 from perex._forms.factored import Factored, map_examples, scan_examples
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
-from perex._numerics import PyTree, einsum, first_where, wide_dtype
+from perex._numerics import PyTree, first_where, wide_dtype
+from perex._routines.products import product
 from perex._stats.inner import inner, pairable
 from perex._stats.trees import SMALL_BYTES, as_matrix, flatten, statistic, total
-
-# Writing and reading one number takes about as long as this many multiply-adds.
-_MEMORY_COST = 40
+from perex._tuning import current
 
 
 def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factored, Factored]]) -> Array:
     """A few rows of the result at a time, for all these leaves, so that their sum stays in the cache."""
     mine, theirs = zip(*factored, *small, strict=True)
     flat = [as_matrix(side) for side in zip(*small, strict=True)]
+    precision = higher(*(leaf.precision for both in small for leaf in both))
 
     def pair(xs: Terms, ys: Terms) -> Array:
         return total(inner(x, y) for x in xs for y in ys)
@@ -32,13 +33,13 @@ def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factor
 
     def rows(chunk: tuple[list[Factored], list[Array]]) -> tuple[None, Array]:
         parts, matrices = chunk
-        products = [einsum("ip,jp->ij", x.conj(), flat[1]) for x in matrices]
+        products = [product("ip,jp->ij", x.conj(), flat[1], precision) for x in matrices]
         return None, total([*map(all_pairs, parts, theirs), *products])
 
     positions = sum(_position_pairs(x, y) for a, b in factored for x in a.terms for y in b.terms)
     each = (2 * positions + 1) * theirs[0].shape[0] * wide_dtype(mine[0].dtype).itemsize
     # Every chunk reads all of the other side, so it should not be much smaller than that.
-    budget = max(working_bytes(), sum(b.nbytes for b in theirs))
+    budget = max(current().working_bytes, sum(b.nbytes for b in theirs))
     return scan_examples(rows, (list(mine[: len(factored)]), flat[:1]), chunk_size(mine[0].shape[0], each, budget))[1]
 
 
@@ -47,12 +48,12 @@ def _position_pairs(x: Term, y: Term) -> int:
 
 
 def _pair_cost(x: Term, y: Term) -> int:
-    return _position_pairs(x, y) * (min(x.form.width(), y.form.width()) + 3 * _MEMORY_COST)
+    return _position_pairs(x, y) * (min(x.form.width(), y.form.width()) + 3 * current().memory_cost)
 
 
 def _multiplying_cost(leaf: Factored) -> int:
     products = sum(t.cost if t.form.name == "rows" else t.cost and t.form.positions * _entries(t) for t in leaf.terms)
-    return leaf.shape[0] * (products + _MEMORY_COST * leaf.example_bytes // 4)
+    return leaf.shape[0] * (products + current().memory_cost * leaf.example_bytes // 4)
 
 
 def _entries(term: Term) -> int:
@@ -63,11 +64,11 @@ def _entries(term: Term) -> int:
 def _multiplied_out(*sides: Factored) -> Array:
     """The product of one batch with itself, or of two."""
 
-    def product(*tiles: Factored) -> tuple[None, Array]:
+    def of_tiles(*tiles: Factored) -> tuple[None, Array]:
         matrices = [as_matrix([tile]) for tile in tiles]
-        return None, einsum("ip,jp->ij", matrices[0].conj(), matrices[-1])
+        return None, product("ip,jp->ij", matrices[0].conj(), matrices[-1], higher(*(x.precision for x in sides)))
 
-    return over_tiles(product, sides, sum(side.shape[0] for side in sides))[1]
+    return over_tiles(of_tiles, sides, sum(side.shape[0] for side in sides))[1]
 
 
 def _factors_win(a: Factored, b: Factored) -> bool:
@@ -116,4 +117,4 @@ def shifted(leaf: Factored) -> Factored:
     def subtract(terms: Terms) -> Terms:
         return tuple(replace(t, form=t.form.minus(r.form)) for t, r in zip(terms, references, strict=True))
 
-    return replace(leaf, terms=leaf.each(subtract, out_terms=True)).zeroed(leaf.valid)
+    return leaf.with_terms(subtract).zeroed(leaf.valid)

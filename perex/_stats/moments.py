@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,18 @@ from perex._forms.rows import Rows
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
-from perex._numerics import FEW, PyTree, abs2, centred, sum_over, usual_promotion, wide_dtype, widen
+from perex._numerics import PyTree, abs2, centred, usual_promotion, wide_dtype, widen
+from perex._routines.products import rounding_unit
+from perex._routines.reductions import FEW, sum_over
 from perex._stats.inner import is_shared, overlapping
-from perex._stats.redo import redo
+from perex._stats.redo import redo, redo_whole
+from perex._stats.squares import kernel_sums, suits_kernel
 from perex._stats.trees import flatten, statistic, total
+from perex._tuning import current
 
 # Past this ratio of squared mean to variance, E|g|² − |E g|² has too few digits left.
 _MOST_CANCELLATION = 200
+_MOST_CANCELLATION_IF_ROUNDED = 16  # where the squares are good to only three or four digits
 
 
 class Moments(NamedTuple):
@@ -100,12 +105,12 @@ def squares_are_factored(terms: Terms) -> bool:
 
 
 def _squared(leaf: Factored) -> Factored:
-    terms = leaf.each(lambda terms: tuple(term.squared() for term in terms), out_terms=True)
+    terms = leaf.with_terms(lambda terms: tuple(term.squared() for term in terms)).terms
     return Factored(leaf.sealed, terms, leaf.leaf_shape, jnp.finfo(wide_dtype(leaf.dtype)).dtype)
 
 
 def _by_tiles(fun: Callable[[Factored], PyTree], leaf: Factored) -> PyTree:
-    if leaf.is_array:
+    if leaf.is_array or not current().fits_cache:
         return fun(leaf)
     return over_tiles(lambda tile: (fun(tile), None), [leaf], min(leaf.shape[0], FEW))[0]
 
@@ -117,39 +122,48 @@ def mean_of_squares(leaf: Factored, count: Array) -> Array:
         return _squared(leaf).mean(count)
     if len(leaf.terms) > 1 and any(map(is_shared, leaf.terms)):
         return leaf_moments(leaf).second_moment * leaf.count / jnp.maximum(count, 1)
+    if suits_kernel(leaf):
+        return kernel_sums(leaf)[1] / jnp.maximum(count, 1)
 
     def of_tile(tile: Factored) -> Array:
-        sums, _ = scan_examples(lambda part: (sum_over(abs2, part.wide()), None), tile, tile.chunk_size())
+        sums, _ = scan_examples(lambda part: (sum_over(abs2, part.stored()), None), tile, tile.chunk_size())
         return sums / jnp.maximum(count, 1)
 
     return _by_tiles(of_tile, leaf)
 
 
-def _with_more(so_far: Moments | None, more: tuple[Array, Array]) -> Moments:
+def _with_more(so_far: Moments | None, more: tuple[Array, Array], *, one_pass: bool = False) -> Moments:
     """Adds gradients, and which of them count.
 
     They are measured from the mean so far, or else from the first of them, so that identical gradients
-    have no variance at all.
+    have no variance at all. `one_pass` reads them once, and loses a digit or two if the first is far from the rest.
     """
     x, valid = more
-    before, centre = jnp.int32(0), lax.dynamic_index_in_dim(x, jnp.argmax(valid), keepdims=False)
+    before, centre = jnp.int32(0), widen(lax.dynamic_index_in_dim(x, jnp.argmax(valid), keepdims=False))
     if so_far is not None:
         before, centre = so_far.count, jnp.where(so_far.count > 0, so_far.mean, centre)
     n = before + valid.sum(dtype=jnp.int32)
-    share = 1 / jnp.maximum(n, 1).astype(jnp.finfo(x.dtype).dtype)
-    mean = centre + sum_over(lambda g, counts: jnp.where(counts, g - centre, 0), x, valid) * share
-    squares = sum_over(lambda g, counts: jnp.where(counts, abs2(g - mean), 0), x, valid)
+    share = 1 / jnp.maximum(n, 1).astype(jnp.finfo(centre.dtype).dtype)
+    shift = sum_over(lambda g, counts: jnp.where(counts, widen(g) - centre, 0), x, valid) * share
+    mean = centre + shift
+    origin = centre if one_pass else mean
+    squares = sum_over(lambda g, counts: jnp.where(counts, abs2(widen(g) - origin), 0), x, valid)
+    if one_pass:
+        squares = jnp.maximum(squares - (n + before) * abs2(shift), -before * abs2(shift))
     if so_far is not None:
         squares += before * (so_far.variance + abs2(mean - centre))
     return Moments(n, mean, squares * share)
 
 
-def _multiplied_out(leaf: Factored) -> Moments:
+def _multiplied_out(leaf: Factored, *, careful: bool = False) -> Moments:
     def arrays(part: Factored) -> tuple[tuple[Array, Array], None]:
-        return (part.wide(), part.valid), None
+        return (part.wide() if careful else part.stored(), part.valid), None
+
+    # Where the model rounds its own gradient to three or four digits, a second pass would add nothing.
+    merge = partial(_with_more, one_pass=any(rounding_unit(t.form.right.dtype, t.form.precision) for t in leaf.terms))
 
     def of_tile(tile: Factored) -> tuple[Array, Array]:
-        found, _ = scan_examples(arrays, tile, tile.chunk_size(), merge=_with_more, first=partial(_with_more, None))
+        found, _ = scan_examples(arrays, tile, tile.chunk_size(), merge=merge, first=partial(merge, None))
         return found.mean, found.variance
 
     return Moments(leaf.count, *_by_tiles(of_tile, leaf))
@@ -170,27 +184,45 @@ def _of_rows(leaf: Factored) -> Moments:
     return Moments(n, *(term.layout.place(term.layout.to_block(x)) for x in (mean, variance)))
 
 
-@jax.jit
+class _Quick(NamedTuple):
+    """One leaf's moments, and whether its variance has lost too many digits. None says that it cannot."""
+
+    moments: Moments
+    lost: Array | None = None
+
+
 def leaf_moments(leaf: Factored) -> Moments:
+    return _settled([leaf], [_quick(leaf)])[0]
+
+
+@jax.jit
+def _quick(leaf: Factored) -> _Quick:
     terms, n = leaf.terms, leaf.count
     if not terms or not leaf.shape[0]:
-        return Moments(n, leaf.sum(), abs2(leaf.sum()))
+        return _Quick(Moments(n, leaf.sum(), abs2(leaf.sum())))
     if len(terms) == 1 and isinstance(terms[0].form, Rows) and terms[0].shared is None:
-        return _of_rows(leaf)
+        return _Quick(_of_rows(leaf))
     if len(terms) > 1 and (common := next(filter(is_shared, terms), None)):
         return _with_shared(leaf, common)
+    if suits_kernel(leaf) and leaf.shape[0] >= FEW:  # with fewer examples, some entry always needs the second pass
+        mean, squares = (x / jnp.maximum(n, 1) for x in kernel_sums(leaf))
+        return _checked(leaf, mean, squares - abs2(mean), abs2(mean), _MOST_CANCELLATION)
     if not squares_are_factored(terms) or all(term.form.name == "dense" for term in terms):
-        return _multiplied_out(leaf)
+        return _Quick(_multiplied_out(leaf))
     return _of_products(leaf)
 
 
-def _of_products(leaf: Factored) -> Moments:
+def _of_products(leaf: Factored) -> _Quick:
     """E|g|² − |E g|² takes two matmuls."""
     mean = leaf.mean()
-    return _checked(leaf, mean, _squared(leaf).mean() - abs2(mean), abs2(mean))
+    return _checked(leaf, mean, _squared(leaf).mean() - abs2(mean), abs2(mean), _most_cancellation(leaf))
 
 
-def _with_shared(leaf: Factored, common: Term) -> Moments:
+def _most_cancellation(leaf: Factored) -> int:
+    return _MOST_CANCELLATION_IF_ROUNDED if leaf.rounding_unit else _MOST_CANCELLATION
+
+
+def _with_shared(leaf: Factored, common: Term) -> _Quick:
     """Of gᵢ + cᵢ S, as under a weight penalty: the moments of the gᵢ and of the cᵢ, and their covariance."""
     own = replace(leaf, terms=tuple(term for term in leaf.terms if term is not common))
     multiples = widen(common.form.right.reshape(-1))
@@ -198,15 +230,17 @@ def _with_shared(leaf: Factored, common: Term) -> Moments:
     g, c = leaf_moments(own), _with_more(None, (multiples, leaf.valid))
     crossed = own.times(centred(multiples, leaf.valid).conj()).mean() * whole.conj()
     apart = g.variance + c.variance * abs2(whole)
-    return _checked(leaf, g.mean + c.mean * whole, apart + 2 * crossed.real, apart)
+    return _checked(leaf, g.mean + c.mean * whole, apart + 2 * crossed.real, apart, _most_cancellation(leaf))
 
 
-def _checked(leaf: Factored, mean: Array, variance: Array, cancelled: Array) -> Moments:
-    """Where `variance` is what little is left of `cancelled`, a second pass sums |g − mean|² instead."""
+def _checked(leaf: Factored, mean: Array, variance: Array, cancelled: Array, most: int) -> _Quick:
+    """The digits are lost where `variance` is less than a `most`th of `cancelled`."""
     variance = jnp.maximum(variance, 0)
-    lost = jnp.any(cancelled > _MOST_CANCELLATION * variance + float(jnp.finfo(variance.dtype).tiny) ** 0.75)
+    lost = jnp.any(cancelled > most * variance + float(jnp.finfo(variance.dtype).tiny) ** 0.75)
+    if not current().fits_cache:
+        return _Quick(Moments(leaf.count, mean, variance), lost)
     everyone = jnp.broadcast_to(lost, leaf.shape[:1])
-    return Moments(leaf.count, mean, redo(everyone, variance, _second_pass, leaf, mean, leaf.count))
+    return _Quick(Moments(leaf.count, mean, redo(everyone, variance, _second_pass, leaf, mean, leaf.count)))
 
 
 def _second_pass(so_far: Array, part: Factored, number: Array, mean: Array, count: Array) -> Array:
@@ -214,9 +248,39 @@ def _second_pass(so_far: Array, part: Factored, number: Array, mean: Array, coun
     return jnp.where(number == 0, 0, so_far) + deviations / jnp.maximum(count, 1)
 
 
+def _settled(leaves: list[Factored], quick: list[_Quick]) -> list[Moments]:
+    """Multiplies out the leaves whose variance has lost its digits.
+
+    An accelerator waits for the host at every loop that it skips, so one loop holds those of all leaves.
+    """
+    doubtful = [i for i, (_, lost) in enumerate(quick) if lost is not None]
+    found = [moments for moments, _ in quick]
+    if doubtful:
+        lost, variances = (
+            jnp.stack([cast(Array, quick[i].lost) for i in doubtful]),
+            [found[i].variance for i in doubtful],
+        )
+        variances = redo(lost.any()[None], variances, _second_passes, (), [leaves[i] for i in doubtful], lost)
+        for i, variance in zip(doubtful, variances, strict=True):
+            found[i] = found[i]._replace(variance=variance)
+    return found
+
+
+def _second_passes(
+    quick: list[Array], part: tuple[()], number: Array, leaves: list[Factored], lost: Array
+) -> list[Array]:
+    return [redo_whole(lost[i], quick[i], _careful_variance, leaf) for i, leaf in enumerate(leaves)]
+
+
+@jax.jit
+def _careful_variance(leaf: Factored) -> Array:
+    """An accelerator's mean has only the digits of its factors, so this does not measure from it."""
+    return _multiplied_out(leaf, careful=True).variance
+
+
 @statistic
 def moments(g: PyTree) -> Moments:
     """The count, mean and variance of the gradients that are not masked."""
     leaves, structure = flatten(g)
-    counts, means, variances = zip(*map(leaf_moments, leaves), strict=True)
+    counts, means, variances = zip(*_settled(leaves, list(map(_quick, leaves))), strict=True)
     return Moments(counts[0], structure.unflatten(means), structure.unflatten(variances))

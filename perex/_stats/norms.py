@@ -1,30 +1,35 @@
-"""Norms, and clipping by them."""
+"""Each example's norm, and a bound on it that allows for rounding."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from perex._display import path_keys
-from perex._forms.factored import Factored, is_factored, scan_examples
+from perex._forms.factored import Factored, scan_examples
 from perex._forms.outer import Outer
 from perex._forms.sums import Terms
 from perex._forms.term import Term
-from perex._numerics import PyTree, abs2, check_number, safe_sqrt, wide_dtype
+from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
 from perex._stats.inner import all_pairable, inner, overlapping
-from perex._stats.redo import redo
-from perex._stats.trees import SMALL_BYTES, as_matrix, flatten, statistic, total
+from perex._stats.redo import blocks, redo
+from perex._stats.trees import SMALL_BYTES, as_matrix, flatten_deferred, statistic, total
 
 # The relative rounding error in a squared norm past which it is computed again, by multiplying out.
 _MOST_ERROR = 2e-4
+_MOST_ERROR_IF_ROUNDED = 1e-3  # where the factors are themselves only good to three or four digits
+# Positions that do not cancel, but overlap by chance, sum to up to this many times the norm. Rounding in a sum of
+# that size is the ordinary rounding of float32.
+_ORDINARY_MASS = 4
+_NOISE = 4  # the units in the last place that a short sum loses
 
 
 class SquaredNorms(NamedTuple):
-    value: Array
+    value: Array  # [groups, B]
     bound: Array  # holds for the gradient as it is later summed, rounding included
+    by_leaf: dict[Factored, Array]  # [B], but for small dense leaves; zero where the factors alone gave no digits
 
 
 def uses_factors(terms: Terms) -> bool:
@@ -58,11 +63,14 @@ def _multiplied_out(leaf: Factored) -> Array:
 
 def _recomputed(values: Array, parts: list[Factored], number: Array) -> Array:
     exact = jnp.stack(list(map(_multiplied_out, parts))).astype(values.dtype)
-    return lax.dynamic_update_index_in_dim(values.reshape(*exact.shape, -1), exact, number, 2).reshape(values.shape)
+    by_block = blocks(values, exact.shape[1], axis=1)  # [leaves, devices, blocks, examples]
+    exact = exact.reshape(*by_block.shape[:2], -1)
+    return lax.dynamic_update_index_in_dim(by_block, exact, number, 2).reshape(values.shape)
 
 
 @jax.jit
-def _value_and_mass(leaf: Factored) -> tuple[Array, Array]:
+def value_and_mass(leaf: Factored) -> tuple[Array, Array]:
+    """Each example's squared norm, and the size of what was summed to get it."""
     if not leaf.terms or not leaf.shape[0]:
         return (jnp.zeros(leaf.shape[0], jnp.finfo(wide_dtype(leaf.dtype)).dtype),) * 2
     first = leaf.terms[0]
@@ -82,95 +90,88 @@ def _may_cancel(leaf: Factored) -> bool:
     return leaf.shape[0] > 0 and uses_factors(leaf.terms) and cancels
 
 
+def _truncation(leaves: Sequence[Factored], dtype: Any) -> np.ndarray:
+    """[leaves, 1]: the error that an accelerator's matmuls leave in a squared norm, relative to what was summed."""
+
+    def of_leaf(leaf: Factored) -> float:
+        # A cross term takes what examples share in two pieces, and so leaves out the square of a rounding error.
+        crossed = 2 * leaf.rounding_unit**2 if overlapping(leaf.terms) else 0
+        return crossed + max((term.form.gram_error for term in leaf.terms), default=0)
+
+    errors = [of_leaf(leaf) if uses_factors(leaf.terms) else 0 for leaf in leaves]
+    return np.array(errors, dtype)[:, None]
+
+
+def _cancellation_error(leaves: Sequence[Factored], value: Array, mass: Array) -> Array:
+    """[leaves, B]: the error in `value_and_mass` that comes from cancellation."""
+    multiplies = [uses_factors(x.terms) and any(isinstance(t.form, Outer) for t in x.terms) for x in leaves]
+    inexact = np.logical_or(list(map(_may_cancel, leaves)), multiplies)[:, None]
+    noise = _NOISE * float(jnp.finfo(value.dtype).eps) + _truncation(leaves, value.dtype)
+    return jnp.where(inexact, noise * jnp.maximum(mass - value, 0), 0)
+
+
 def _with_vectors_joined(leaves: list[Factored]) -> list[Factored]:
     """Takes biases and other small dense leaves as one, which saves several kernels for each."""
     small = [x for x in leaves if x.example_bytes <= SMALL_BYTES and x.is_array]
     return [*(x for x in leaves if x not in small), Factored.of(as_matrix(small))] if len(small) > 1 else leaves
 
 
+def _squared_weights(leaves: list[Factored]) -> tuple[Array, Array] | None:
+    """What is deferred, for each leaf: which examples are kept, and their squared scales. Both are [leaves, B]."""
+    if all(leaf.deferred is None for leaf in leaves):
+        return None
+    ones = jnp.ones(leaves[0].shape[0], bool)
+    kept = [x.deferred.kept if x.deferred else ones for x in leaves]
+    scales = [ones if x.deferred is None or x.deferred.scale is None else abs2(x.deferred.scale) for x in leaves]
+    return jnp.stack(kept), jnp.stack(scales)
+
+
 def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
-    """For each group of leaves, `[groups, B]`.
+    """For each group of leaves.
 
     All leaves go through each step together, as one array: XLA would otherwise copy the arithmetic on
     every leaf's norm into every kernel that uses their sum.
     """
     groups = list(map(_with_vectors_joined, groups))
-    leaves = [leaf for group in groups for leaf in group]
+    given = [leaf for group in groups for leaf in group]
+    leaves, weights = [leaf.raw() for leaf in given], _squared_weights(given)
     member = np.repeat(np.eye(len(groups), dtype=bool), list(map(len, groups)), 1)[..., None]
     risky = np.flatnonzero(list(map(_may_cancel, leaves)))
-    value, mass = (jnp.stack(x) for x in zip(*map(_value_and_mass, leaves), strict=True))
-    info = jnp.finfo(value.dtype)
-    noise = 4 * float(info.eps)
+
+    def weighted(x: Array) -> Array:
+        return x if weights is None else jnp.where(weights[0], x * weights[1], 0)
 
     def by_group(x: Array) -> Array:
         return jnp.where(member, x, 0).sum(1)
 
-    multiplies = [uses_factors(x.terms) and any(isinstance(t.form, Outer) for t in x.terms) for x in leaves]
-    inexact = np.isin(range(len(leaves)), risky) | multiplies
-    error = jnp.where(inexact[:, None], noise * jnp.maximum(mass - value, 0), 0)
+    value, mass = (jnp.stack(x) for x in zip(*map(value_and_mass, leaves), strict=True))  # [leaves, B]
+    info = jnp.finfo(value.dtype)
+    error, truncated = _cancellation_error(leaves, value, mass), _truncation(leaves, value.dtype)
+    lost = jnp.zeros(value.shape[1], bool)
     if len(risky):
-        lost = (by_group(error) > _MOST_ERROR * by_group(value) + float(info.tiny) ** 0.5).any(0)
+        most = _MOST_ERROR_IF_ROUNDED if truncated.any() else _MOST_ERROR
+        lost = (by_group(weighted(error)) > most * by_group(weighted(value)) + float(info.tiny) ** 0.5).any(0)
         exact = redo(lost, value[risky], _recomputed, [leaves[i] for i in risky])
         value, error = jnp.where(lost, value.at[risky].set(exact), value), error.at[risky].multiply(~lost)
-    value, mass, error = map(by_group, (jnp.maximum(value, 0), mass, error))
-    # Adding up positions that cancel leaves a rounding error in proportion to their own size.
-    slack = noise * jnp.maximum(jnp.sqrt(mass) - jnp.sqrt(value), 0)
+    value, mass = weighted(jnp.maximum(value, 0)), weighted(mass)
+    error = weighted(error) + truncated * value if truncated.any() else weighted(error)
+    by_leaf = dict(zip(given, jnp.where(lost, 0, value), strict=True))
+    # Adding up positions that cancel leaves a rounding error in proportion to their own size and their number.
+    longest = np.array([max(map(_sum_length, group)) for group in groups], value.dtype)[:, None]
+    value, mass, error = map(by_group, (value, mass, error))
+    size, summed = jnp.sqrt(value), jnp.sqrt(mass)
+    slack = _NOISE * float(info.eps) * jnp.maximum(summed - size, 0)
+    slack += longest * float(info.eps) * jnp.maximum(summed - _ORDINARY_MASS * size, 0)
     excess = error + slack * (2 * jnp.sqrt(value + error) + slack)
-    return SquaredNorms(value, value + lax.stop_gradient(excess))
+    return SquaredNorms(value, value + lax.stop_gradient(excess), by_leaf)
+
+
+def _sum_length(leaf: Factored) -> int:
+    """How many numbers of one example a sum adds into each entry."""
+    return sum(term.form.positions if term.form.cancels else 1 for term in leaf.terms)
 
 
 @statistic
 def norm(g: PyTree) -> Array:
     """`[B]`: the L2 norm of each example's gradient, over all leaves of `g`."""
-    return safe_sqrt(squared_norms([flatten(g)[0]]).value[0])
-
-
-def check_max_norm(max_norm: PyTree) -> None:
-    for limit in jax.tree.leaves(max_norm) or [None]:
-        check_number("max_norm", limit, finite=False)
-
-
-def _groups(g: PyTree, max_norm: PyTree) -> list[tuple[Array, list[int]]]:
-    """Each limit, and the leaves under it. Paths are compared, so a dict can stand for an `nnx.State`."""
-    limits = {path_keys(path): limit for path, limit in jax.tree.leaves_with_path(max_norm)}
-    members = defaultdict(list)
-    for i, (path, _) in enumerate(jax.tree.leaves_with_path(g, is_leaf=is_factored)):
-        keys = path_keys(path)
-        prefix = next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in limits), None)
-        if prefix is None:
-            raise ValueError(
-                f"max_norm gives no limit for {'/'.join(keys) or 'the gradient'}. It must be a number, or a "
-                "pytree prefix of the parameters with a number for every group."
-            )
-        members[prefix].append(i)
-    return [(limits[prefix], indices) for prefix, indices in members.items()]
-
-
-@statistic
-def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
-    leaves, structure = flatten(g)
-    groups = _groups(g, max_norm)
-    bounds = squared_norms([[leaves[i] for i in indices] for _, indices in groups]).bound
-    finite = jnp.isfinite(bounds).all(0)
-    limits = jnp.stack([jnp.asarray(limit, bounds.dtype) for limit, _ in groups])[:, None]
-    sizes = safe_sqrt(jnp.where(finite, bounds, 0))
-    over = sizes > limits
-    # XLA copies cheap arithmetic into every kernel that uses it, but not a division. So all that the
-    # leaves need comes out of one, and a negative scale marks an example that is not finite.
-    scales = jnp.where(finite, jnp.where(over, limits, 1), -1) / jnp.where(over, sizes, 1)
-    finite, scales = scales[0] >= 0, jnp.abs(scales)
-    for scale, (_, indices) in zip(scales, groups, strict=True):
-        for i in indices:
-            leaves[i] = leaves[i].zeroed(finite).times(scale)
-    originals = structure.flatten_up_to(g)
-    return structure.unflatten(x if is_factored(old) else x.wide() for x, old in zip(leaves, originals, strict=True))
-
-
-def clip(g: PyTree, max_norm: PyTree) -> PyTree:
-    """Scales each gradient by min(1, max_norm / ‖gᵢ‖). Factored leaves stay factored.
-
-    A pytree prefix as `max_norm` clips each group by itself. An example whose gradient is not
-    finite becomes zero, in every group.
-    """
-    check_max_norm(max_norm)
-    return _clip(g, max_norm)
+    return safe_sqrt(squared_norms([flatten_deferred(g)[0]]).value[0])

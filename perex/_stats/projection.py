@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from perex._chunks import map_chunks, working_bytes
+from perex._chunks import map_chunks
 from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.layout import Layout, Shape
 from perex._forms.term import Term
-from perex._numerics import PyTree, check_count, einsum, mix_bits, wide_dtype, widen
+from perex._numerics import PyTree, check_count, mix_bits, wide_dtype
+from perex._routines.products import like_factor, product
 from perex._stats.trees import flatten, statistic, total
+from perex._tuning import current
 
 _WORD = 32  # directions for each random word
 
@@ -43,21 +45,22 @@ def _axes_by_role(layout: Layout) -> dict[Role, list[int]]:
 
 def _table(signs: Signs, window: Sequence[range], axes: Sequence[int], index: Array) -> Array:
     """The product of the signs of `axes`, at a row-major `index` into their part of `window`."""
-    product = jnp.ones((*index.shape, 1), jnp.float32)
+    found = jnp.ones((*index.shape, 1), jnp.float32)
     for axis in reversed(axes):
         part = window[axis]
         if len(part) >= index.size:
-            product *= signs(axis, part.start + part.step * (index % len(part)))
+            found *= signs(axis, part.start + part.step * (index % len(part)))
         else:
-            product *= signs(axis, jnp.arange(part.start, part.stop, part.step))[index % len(part)]
+            found *= signs(axis, jnp.arange(part.start, part.stop, part.step))[index % len(part)]
         index //= len(part)
-    return product
+    return found
 
 
 def _of_term(term: Term, signs: Signs) -> Array:
     layout = term.layout
     k, m, n = (partial(_table, signs, layout.window, axes) for axes in _axes_by_role(layout).values())
-    right = einsum("ktn,nd->ktd", widen(term.form.right), n(jnp.arange(layout.size("n"))))
+    right = term.form.right
+    right = product("ktn,nd->ktd", right, like_factor(n(jnp.arange(layout.size("n"))), right), term.form.precision)
     return jnp.sum(term.form.left_times(m) * right * k(jnp.arange(layout.size("k")))[:, None], axis=(0, 1))
 
 
@@ -71,13 +74,13 @@ def _entries(shape: Shape, axes: range) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def _of_array(x: Array, signs: Signs) -> Array:
+def _of_array(term: Term, signs: Signs) -> Array:
     """Contracts the larger half of the axes by a matmul, which leaves the least to do entry by entry."""
-    x = x.reshape(x.shape or 1)
+    x = term.dense(stored=True).reshape(term.layout.shape or 1)
     window, halves = tuple(map(range, x.shape)), _halves(x.shape)
     large, small = (_table(signs, window, axes, jnp.arange(_entries(x.shape, axes))) for axes in halves)
     x = x.transpose(*halves[0], *halves[1]).reshape(len(large), len(small))
-    return jnp.sum(einsum("ij,id->jd", x, large) * small, axis=0)
+    return jnp.sum(product("ij,id->jd", x, like_factor(large, x), term.form.precision) * small, axis=0)
 
 
 def _is_separable(term: Term) -> bool:
@@ -98,8 +101,8 @@ def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
         if _is_separable(term):
             return _of_term(term, signs)
         if term.form.name == "shared" and term.layout.size("k") == 1:
-            return _of_array(term.unit().dense(), signs) * term.form.right.reshape(())
-        return _of_array(term.dense(), signs)
+            return _of_array(term.unit(), signs) * term.form.right.reshape(())
+        return _of_array(term, signs)
 
     # For each direction: a table of signs, and so many numbers for each example.
     longest = _entries(shape, _halves(shape)[0])
@@ -110,8 +113,8 @@ def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
     each = max(
         t.layout.size("k") * t.form.positions if _is_separable(t) else math.prod(shape) // longest for t in leaf.terms
     )
-    at_once = int(np.clip(working_bytes() // (4 * _WORD * max(table, each)), 1, words))
-    examples = max(1, working_bytes() // (12 * _WORD * at_once * each)) * jax.device_count()
+    at_once = int(np.clip(current().working_bytes // (4 * _WORD * max(table, each)), 1, words))
+    examples = max(1, current().working_bytes // (12 * _WORD * at_once * each)) * current().devices
 
     def directions(numbers: Array) -> Array:
         signs = partial(_signs, salts, numbers)

@@ -9,43 +9,94 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from perex._forms.factored import map_examples
+from perex._forms.factored import is_factored, map_examples
+from perex._forms.outer import Outer
 from perex._mesh import manual_axes, vary
 from perex._numerics import PyTree
+from perex._tuning import Tuning, current, pinned
 
-Update = Callable[..., Array]
+Update = Callable[..., PyTree]
 
 
-def redo(lost: Array, quick: Array, update: Update, leaves: PyTree, *args: Any) -> Array:
+def redo(lost: Array, quick: PyTree, update: Update, leaves: PyTree, *args: Any) -> PyTree:
     """Folds `update(result, part, number, *args)` into `quick`, for the examples that are `lost`.
 
-    `part` holds entry `number` of each device's share of `leaves`. The careful and the quick result
-    are one function, so `quick` gives the derivative.
+    `part` holds block `number` of each device's share of `leaves`, and a block is a few examples. The careful and the
+    quick result are one function, so `quick` gives the derivative.
     """
-    return _redo(update, lost, quick, lax.stop_gradient((leaves, args)))
+    return _redo(update, current(), lost, quick, lax.stop_gradient((leaves, args)))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _redo(update: Update, lost: Array, quick: Array, operands: Any) -> Array:
+def redo_whole(lost: Array, quick: PyTree, careful: Callable[..., PyTree], *args: Any) -> PyTree:
+    """`careful(*args)` if `lost`, a scalar, and otherwise `quick`."""
+    return redo(lost[None], quick, lambda _, part, number, *args: careful(*args), (), *args)
+
+
+def blocks(x: Array, size: int, axis: int = 0) -> Array:
+    """Cuts the examples along `axis` into [devices, blocks, examples], for parts of `size` examples in all."""
+    shards = math.gcd(current().devices, x.shape[axis])
+    return x.reshape(*x.shape[:axis], shards, x.shape[axis] // size, size // shards, *x.shape[axis + 1 :])
+
+
+def _is_product(x: Any) -> bool:
+    return isinstance(x, Outer)
+
+
+def _as_stored(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """Flattens the factors of products, layers first as a scan stores them, and gives the function that undoes it.
+
+    With axes to choose from, XLA copies a factor into the order that the loop likes, even if the loop never runs.
+    A sharded batch cannot be merged into another axis.
+    """
+    if current().fits_cache or current().devices > 1:
+        return tree, lambda tree: tree
+
+    def flat(x: Any) -> Any:
+        return jax.tree.map(lambda y: jnp.swapaxes(y, 0, 1).ravel(), x) if _is_product(x) else x
+
+    def restored(x: Any, like: Any) -> Any:
+        def factor(y: Array, old: Array) -> Array:
+            return jnp.swapaxes(y.reshape(old.shape[1], old.shape[0], *old.shape[2:]), 0, 1)
+
+        return jax.tree.map(factor, x, like) if _is_product(x) else x
+
+    return jax.tree.map(flat, tree, is_leaf=_is_product), lambda x: jax.tree.map(restored, x, tree, is_leaf=_is_product)
+
+
+def _part_size(examples: int, leaves: PyTree) -> int:
+    shards = math.gcd(current().devices, examples)
+    each = sum(leaf.example_bytes for leaf in jax.tree.leaves(leaves, is_leaf=is_factored) if is_factored(leaf))
+    most = min(current().careful_bytes, current().working_bytes) // max(each, 1)
+    return shards * next(n for n in range(max(1, min(most, examples // shards)), 0, -1) if examples // shards % n == 0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _redo(update: Update, tuning: Tuning, lost: Array, quick: PyTree, operands: Any) -> PyTree:
     # Unlike `cond`, a loop keeps `quick` in place, and is still skipped under `vmap`.
-    (leaves, args), shards = operands, math.gcd(jax.device_count(), len(lost))
-    pending = lost.reshape(shards, -1).any(0)
 
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         pending, result = state
-        number = jnp.argmax(pending)
+        number, held = jnp.argmax(pending), stored
+        if not tuning.fits_cache:  # XLA would move what is the same in every step out of the loop, and always do it
+            number, held = lax.optimization_barrier((number, held))
+        leaves, args = restore(held)
 
-        def entry(x: Array) -> Array:
-            if shards == 1:
-                return lax.dynamic_slice_in_dim(x, number, 1, allow_negative_indices=False)
-            return lax.dynamic_index_in_dim(x.reshape(shards, -1, *x.shape[1:]), number, 1, keepdims=False)
+        def block(x: Array) -> Array:
+            if math.gcd(tuning.devices, len(lost)) == 1:
+                return lax.dynamic_slice_in_dim(x, number * size, size, allow_negative_indices=False)
+            return lax.dynamic_index_in_dim(blocks(x, size), number, 1, keepdims=False).reshape(size, *x.shape[1:])
 
-        result = update(result, map_examples(entry, leaves), number, *args).astype(quick.dtype)
-        return pending.at[number].set(False), vary(result, manual_axes([jax.typeof(quick)]))
+        result = update(result, map_examples(block, leaves), number, *args)
+        result = jax.tree.map(
+            lambda x, like: vary(x.astype(like.dtype), manual_axes([jax.typeof(like)])), result, quick
+        )
+        return pending.at[number].set(False), result
 
-    return lax.while_loop(lambda state: state[0].any(), step, (pending, quick))[1]
+    with pinned(tuning):  # a derivative traces this again, after the call's own context has ended
+        size, (stored, restore) = _part_size(len(lost), operands[0]), _as_stored(operands)
+        return lax.while_loop(lambda state: state[0].any(), step, (blocks(lost, size).any((0, 2)), quick))[1]
 
 
 @_redo.defjvp
-def _redo_jvp(update: Update, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _redo(update, *primals), tangents[1]
+def _redo_jvp(update: Update, tuning: Tuning, primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+    return _redo(update, tuning, *primals), tangents[1]

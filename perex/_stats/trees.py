@@ -1,6 +1,7 @@
 """Takes in the trees that users pass to statistics."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
@@ -15,6 +16,7 @@ from perex._forms.factored import Factored, is_factored
 from perex._forms.sparse_rows import is_sparse
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, usual_promotion
+from perex._tracing.staging import run_tuned
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,12 +26,25 @@ _SOURCE = "Pass the result of perex.factored_grad or perex.per_example_grad, not
 
 
 def statistic(fun: F, *static: str) -> F:
-    """Compiles `fun`, so that an un-jitted call is quick, and lets it take any sharding."""
-    return cast(F, functools.wraps(fun)(with_automatic_axes(jax.jit(usual_promotion(fun), static_argnames=static))))
+    """Compiles `fun` for the call's devices, so that an un-jitted call is quick, and lets it take any sharding."""
+    jitted, signature = jax.jit(usual_promotion(fun), static_argnames=static), inspect.signature(fun)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arrays = signature.bind(*args, **kwargs).arguments
+        settings = {name: arrays.pop(name) for name in static}
+        return run_tuned(lambda arrays: jitted(**arrays, **settings), arrays)
+
+    return cast(F, functools.wraps(fun)(with_automatic_axes(call)))
 
 
 def flatten(g: PyTree) -> tuple[list[Factored], Any]:
-    """The leaves, all as `Factored`, and the parameters' structure."""
+    """The leaves, all as `Factored` with nothing deferred, and the parameters' structure."""
+    leaves, structure = flatten_deferred(g)
+    return [leaf.settled() for leaf in leaves], structure
+
+
+def flatten_deferred(g: PyTree) -> tuple[list[Factored], Any]:
+    """`flatten`, for a statistic that applies deferred masks and scales itself, or needs only shapes."""
     found, structure = jax.tree.flatten_with_path(g, is_leaf=lambda x: is_factored(x) or is_sparse(x))
     if not found:
         raise ValueError(f"The tree holds no gradients. {_SOURCE}")
@@ -63,7 +78,7 @@ def like_params(v: PyTree, leaves: list[Factored], structure: Any, name: str = "
 
 def as_matrix(leaves: Iterable[Factored]) -> Array:
     """The gradients multiplied out, `[B, P]`."""
-    return jnp.concatenate([x.wide().reshape(x.shape[0], math.prod(x.leaf_shape)) for x in leaves], 1)
+    return jnp.concatenate([x.stored().reshape(x.shape[0], math.prod(x.leaf_shape)) for x in leaves], 1)
 
 
 def total(parts: Iterable[Array]) -> Array:

@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives as prims
 
-from perex._forms.conv import Geometry
-from perex._numerics import quick_sum, widen
+from perex._numerics import widen
+from perex._routines.convolutions import Geometry
+from perex._routines.reductions import quick_sum
 from perex._tracing.graph import Step
+from perex._tuning import current
 
 _MOST_OFFSETS = 49
 
@@ -28,7 +30,7 @@ def bind_for_loops(step: Step, args: Sequence[Any], examples: int) -> list[Any]:
     """Runs a step that will be mapped over about so many `examples` at a time."""
     if step.primitive.name == "ragged_dot_general":  # `vmap` has no rule for it
         return jax.custom_batching.sequential_vmap(lambda *xs: step.bind(xs))(*args)
-    if step.primitive is prims.conv_general_dilated_p:
+    if step.primitive is prims.conv_general_dilated_p and step.outputs[0].nbytes and not current().library_convolutions:
         return _convolution(step, args)
     if step.primitive is prims.reduce_sum_p and step.inputs[0].aval.dtype == np.float32:
         return [quick_sum(jnp.asarray(args[0]), step.params["axes"], examples)]
@@ -48,12 +50,7 @@ def _convolution(step: Step, args: Sequence[Any]) -> list[Any]:
     numbers = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
     x, w = lax.transpose(args[0], (x_batch, *x_space, x_in)), lax.transpose(args[1], (*w_space, w_in, w_out))
     p, depthwise = step.params, w.shape[-2] == 1 < w.shape[-1] == step.params["feature_group_count"]
-    if (
-        depthwise
-        and jnp.issubdtype(x.dtype, jnp.inexact)
-        and math.prod(w.shape[:-2]) <= _MOST_OFFSETS
-        and jax.default_backend() == "cpu"
-    ):
+    if depthwise and jnp.issubdtype(x.dtype, jnp.inexact) and math.prod(w.shape[:-2]) <= _MOST_OFFSETS:
         pixels, padding = tuple(step.outputs[0].shape[i] for i in y_space), conv_padding(step)
         geometry = Geometry(w.shape[:-2], p["rhs_dilation"], pixels, p["window_strides"], padding, ())
         taps = zip(geometry.shifted(widen(x), 1), widen(w).reshape(-1, w.shape[-1]), strict=True)

@@ -6,17 +6,19 @@ gradients. A forward sweep then gives tail steps to their rules and runs all oth
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as prims
+from jax.lax import Precision
 
 from perex._forms.base import Unfactorable
+from perex._forms.outer import Outer
 from perex._forms.sums import Terms, compact, materialise, tidy
-from perex._forms.term import Term
+from perex._forms.term import SUMMED, Term
 from perex._mesh import manual_axes, vary
 from perex._tracing.canonical import bind_for_loops
 from perex._tracing.graph import KNOWN, Graph, Step, Value
@@ -35,11 +37,13 @@ class Interpreter:
     graph: Graph
     rules: dict[Primitive, Rule]
     varying: set[Value]  # what differs between examples
+    precision: Precision  # of the whole model, for the forms that come from no product
     rows_only: bool = False  # keep lookups as rows whatever their size, and nothing else
     examples: int = 1  # about how many will run at a time
     zeros: set[Value] = field(default_factory=set)
     env: dict[Value, Any] = field(default_factory=dict)
     readers: dict[Value, Step | None] = field(default_factory=dict)  # who needs a value as an array
+    summed: set[Value] = field(default_factory=set)  # what the tail goes on to sum over some axes
     makers: dict[Value, Step] = field(default_factory=dict)
 
     def __call__(self, inputs: Sequence[Any], gradients: Sequence[bool]) -> list[Any]:
@@ -56,7 +60,7 @@ class Interpreter:
         return results
 
     def find_tail(self, gradients: Sequence[bool]) -> set[Step]:
-        """Also fills in `readers`."""
+        """Also fills in `readers` and `summed`."""
         self.readers = {v: None for v, gradient in zip(self.graph.outputs, gradients, strict=True) if not gradient}
         tail = set()
         for step in reversed(self.graph.steps):
@@ -65,6 +69,8 @@ class Interpreter:
             if rule and any(map(self.is_wanted, step.outputs)) and all(v.nbytes for v in step.inputs):
                 tail.add(step)
                 linear = rule.linear(self, step)
+                if step.primitive is prims.reduce_sum_p or not self.summed.isdisjoint(step.outputs):
+                    self.summed.update(step.inputs[i] for i in linear)
             self.readers.update((v, step) for i, v in enumerate(step.inputs) if i not in linear)
         return tail
 
@@ -102,8 +108,14 @@ class Interpreter:
         return (Term.of(jnp.asarray(self.array(v)), shared=v not in self.varying, reason=self.why_dense(v)),)
 
     def finished(self, v: Value) -> Terms:
-        terms = tidy(self.terms(v))
-        return terms if self.rows_only else compact(terms)
+        terms = tidy(self._with_precision(self.terms(v)))
+        return terms if self.rows_only else self._with_precision(compact(terms))
+
+    def _with_precision(self, terms: Terms) -> Terms:
+        return tuple(
+            term if isinstance(term.form, Outer) else replace(term, form=replace(term.form, precision=self.precision))
+            for term in terms
+        )
 
     def broken_by(self, step: Step) -> str:
         return f"`{step.primitive.name}` at {step.where()} does not keep the factors apart"
@@ -113,7 +125,7 @@ class Interpreter:
         while step := self.makers.get(v):
             size = math.prod(v.shape)
             if step.primitive is prims.reduce_sum_p:
-                return "summed over broadcast axes, so no larger than its factors"
+                return SUMMED
             if (reader := self.readers.get(v)) and step.primitive in self.rules:
                 return f"`{reader.primitive.name}` at {reader.where()} needs it as an array"
             rule = self.rules.get(step.primitive)

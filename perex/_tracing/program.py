@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
 from jax.extend.core import primitives as prims
 
 from perex._chunks import chunk_size
@@ -18,6 +19,7 @@ from perex._numerics import PyTree
 from perex._tracing.compat import opened
 from perex._tracing.graph import Graph, Step, Value, inline, run
 from perex._tracing.interpreter import Interpreter
+from perex._tracing.precision import highest_precision
 from perex._tracing.rules import RULES
 from perex._tracing.simplify import views_of
 
@@ -26,11 +28,17 @@ def constants(jaxpr: Any) -> list[Any]:
     return opened(jaxpr)[1]
 
 
+def without_constants(jaxpr: Any) -> Any:
+    """`jaxpr` with types in place of its constants, which may be tracers and must then not be kept."""
+    body, _ = opened(jaxpr)
+    return ClosedJaxpr(body, [v.aval for v in body.constvars])
+
+
 def interpreter(jaxpr: Any, varying: Sequence[bool], *, rows_only: bool = False) -> Interpreter:
     """Takes the constants and arguments of `jaxpr`, of which `varying` marks those of one example."""
     graph = inline(jaxpr, constants_as_inputs=True)
     own = graph.dependents(itertools.compress(graph.inputs, varying), collectives=True)
-    return Interpreter(graph, RULES, own, rows_only)
+    return Interpreter(graph, RULES, own, highest_precision(graph.steps), rows_only)
 
 
 def _first(count: int, run: Interpreter) -> list[bool]:

@@ -12,14 +12,19 @@ from jax.extend.core import primitives as prims
 
 from perex._forms.base import Unfactorable
 from perex._forms.dense import Dense
-from perex._forms.sums import Terms, notes
+from perex._forms.layout import Shape
+from perex._forms.sums import Terms, compact, materialise, notes
 from perex._forms.term import Term
 from perex._numerics import wide_dtype, widen
 from perex._tracing import scan, sources
 from perex._tracing.graph import Step, Value
 from perex._tracing.interpreter import Interpreter, Rule
+from perex._tracing.precision import precision_of
+from perex._tuning import current
 
 RULES: dict[Primitive, Rule] = {prims.scan_p: Rule(scan.scan_rule, scan.linear_operands, starts=True)}
+
+_LEAST_REPEATS = 8  # a broadcast that repeats less saves too little to be a form of its own
 
 Apply = Callable[[Interpreter, Step], Sequence[Terms]]
 
@@ -68,13 +73,28 @@ def _cast(run: Interpreter, step: Step) -> list[Terms]:
     return [_each(run, step, step.inputs[0], Term.real if before and not after else lambda term: term)]
 
 
-@_unary(prims.reshape_p, prims.squeeze_p, prims.broadcast_in_dim_p)
+@_unary(prims.reshape_p, prims.squeeze_p)
 def _reshape(term: Term, step: Step) -> Term:
-    shape = step.outputs[0].shape
-    if math.prod(shape) != math.prod(term.layout.shape):
-        raise Unfactorable
     order = step.params.get("dimensions") if step.primitive is prims.reshape_p else None
-    return (term if order is None else term.transpose(order)).reshape(shape)
+    return (term if order is None else term.transpose(order)).reshape(step.outputs[0].shape)
+
+
+@rule(prims.broadcast_in_dim_p)
+def _broadcast(run: Interpreter, step: Step) -> list[Terms]:
+    operand, shape = step.inputs[0], step.outputs[0].shape
+    lengths = dict(zip(step.params["broadcast_dimensions"], operand.shape, strict=True))
+    aligned = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+    return [_repeated(_each(run, step, operand, lambda term: term.reshape(aligned)), shape)]
+
+
+def _repeated(terms: Terms, shape: Shape) -> Terms:
+    """Broadcasts terms of the same rank to `shape`, if they have no factors to lose by that."""
+    if not terms or terms[0].layout.shape == shape:
+        return terms
+    size = math.prod(terms[0].layout.shape)
+    if math.prod(shape) < _LEAST_REPEATS * size or sum(term.cost for term in terms) < size:
+        raise Unfactorable
+    return (Term.of(materialise(terms, terms[0].layout.shape, jnp.float32)).broadcast(shape),)
 
 
 @_unary(prims.rev_p)
@@ -158,9 +178,13 @@ def _add(run: Interpreter, step: Step) -> list[Terms]:
 
 
 def _multiplied(run: Interpreter, step: Step, v: Value, x: Array, by: Value) -> list[Terms]:
-    if v.shape != step.outputs[0].shape or not run.is_factored(v):
+    shape, shared = step.outputs[0].shape, by not in run.varying
+    if not run.is_factored(v) or (v.shape != shape and not shared):
         raise Unfactorable
-    return [_each(run, step, v, lambda term: term.multiply(x, shared=by not in run.varying))]
+    if v.shape != shape:
+        aligned = tuple(term.reshape(v.shape or (1,) * len(shape)) for term in run.terms(v))
+        return [tuple(term.multiply(x, shared=True) for term in _repeated(aligned, shape))]
+    return [_each(run, step, v, lambda term: term.multiply(x, shared=shared))]
 
 
 @rule(prims.mul_p, linear=(0, 1))
@@ -206,7 +230,9 @@ def _dot(run: Interpreter, step: Step) -> list[Terms]:
     matrix = jnp.moveaxis(run.array(step.inputs[1 - side]), contracted[1 - side][0], 0)
     others = [i for i in range(rank) if i != axis]
     order = [axis, *others] if side else [*others, axis]
-    return [_each(run, step, step.inputs[side], lambda term: term.matmul(axis, matrix).transpose(order))]
+    return [
+        _each(run, step, step.inputs[side], lambda term: term.matmul(axis, matrix, precision_of(step)).transpose(order))
+    ]
 
 
 @rule(prims.conv_general_dilated_p, linear=(), starts=True)
@@ -222,7 +248,12 @@ def _worthwhile(run: Interpreter, step: Step, make: Callable[[Interpreter, Step]
     fixed = [v for v in step.inputs if v not in run.varying]
     if len(fixed) == 2 or (fixed and sum(v.nbytes for v in step.inputs) > out.nbytes):
         raise Unfactorable
-    return (make(run, step),)
+    term = make(run, step)
+    # Each sum over a product's axes costs as much as multiplying it out, so what will end up whole goes first.
+    if out not in run.summed or term.cost < math.prod(out.shape):
+        return (term,)
+    whole = compact((term,))
+    return whole if current().fits_cache else lax.optimization_barrier(whole)  # or XLA transposes it for each sum
 
 
 @rule(prims.scatter_add_p, starts=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import primitives as prims
 
@@ -65,7 +66,7 @@ def scan_rule(run: Interpreter, step: Step) -> list[Terms | Array]:
 
     def loop(state: Any, xs: list[Array]) -> tuple[Any, Any]:
         carry, totals = state
-        inner = Interpreter(body, run.rules, varying, run.rows_only, run.examples, set(known_zeros))
+        inner = Interpreter(body, run.rules, varying, run.precision, run.rows_only, run.examples, set(known_zeros))
         outputs = inner([*consts, *(carry.get(i, ()) for i in range(n_carry)), *xs], wanted)
         emitted = {i: outputs[i] for i in stacked}
         for i in sums:
@@ -109,11 +110,13 @@ def _lean_scan(body: Callable[[Any, list[Array]], tuple[Any, Any]], start: Any, 
         def finish(stacked: list[Array]) -> Any:
             steps = [s for s in graph.steps if not views.keys().isdisjoint(s.outputs)]
             again = jax.vmap(Graph(slices, steps, taken))(*xs) if taken else []
+            stacked = [x.reshape(len(x), *v.shape) for x, v in zip(stacked, kept, strict=True)]
             found = dict(zip(kept + taken, stacked + again, strict=True))
             return jax.tree.unflatten(jax.tree.structure(results), [found[v] for v in wanted])
 
         outputs = Graph(graph.inputs, graph.steps, ends + kept)(*opened(jaxpr)[1], *jax.tree.leaves((state, x)))
-        return carry.unflatten(outputs[: len(ends)]), outputs[len(ends) :]
+        # XLA cancels the transposes that `vmap` and the statistics put after the loop, but not across axes of length 1.
+        return carry.unflatten(outputs[: len(ends)]), list(map(jnp.squeeze, outputs[len(ends) :]))
 
     end, stacked = lax.scan(step, start, xs, *options)
     return end, finish(stacked)

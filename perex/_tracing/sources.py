@@ -7,15 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from perex._forms.base import Role, Unfactorable
-from perex._forms.conv import Conv, Geometry
+from perex._forms.conv import Conv
 from perex._forms.layout import Layout, Run, Shape
 from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.term import Term
 from perex._numerics import keep
+from perex._routines.convolutions import Geometry
 from perex._tracing.canonical import conv_padding
 from perex._tracing.graph import Step, Value
 from perex._tracing.interpreter import Interpreter
+from perex._tracing.precision import precision_of
 
 # Patches take one slice for each kernel offset, which is slow to compile past this many.
 _MOST_OFFSETS = 1024
@@ -36,7 +38,7 @@ def outer_product(run: Interpreter, step: Step) -> Term:
 
     left, right = map(factor, step.inputs, contracted, batch)
     runs: list[Run] = [("k", len(left)), ("m", left.shape[2]), ("n", right.shape[2])]
-    return Term(Outer(right=right, left=left), Layout.of(step.outputs[0].shape, runs))
+    return Term(Outer(right=right, left=left, precision=precision_of(step)), Layout.of(step.outputs[0].shape, runs))
 
 
 def convolution(run: Interpreter, step: Step) -> Term:
@@ -60,7 +62,8 @@ def convolution(run: Interpreter, step: Step) -> Term:
     runs: list[Run] = []
     for axis, size in enumerate(shape):
         runs += [("k", groups), ("n", size // groups)] if axis == out_axis else [("m", size)]
-    form = Conv(right=cotangents.reshape(groups, -1, shape[out_axis] // groups), left=images, geometry=geometry)
+    cotangents = cotangents.reshape(groups, -1, shape[out_axis] // groups)
+    form = Conv(right=cotangents, left=images, geometry=geometry, precision=precision_of(step))
     return Term(form, Layout.of(shape, runs))
 
 

@@ -19,9 +19,9 @@ from perex._forms.sums import Terms, notes
 from perex._mesh import with_automatic_axes
 from perex._numerics import usual_promotion
 from perex._stats.norms import uses_factors
-from perex._tracing.program import constants
 from perex._transforms.gradients import Function
 from perex._transforms.sparse import SparsePlan, rows_or_array
+from perex._tuning import pinned, requested, site_of, tuning_for
 
 
 class Row(NamedTuple):
@@ -105,28 +105,30 @@ def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
 
 def _per_example(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     call = Call(how, args, kwargs)
-    found: list[Any] = []
+    found: list[Explanation] = []
 
     @with_automatic_axes
-    def trace(_: list[Any]) -> None:
-        plan, _axes = Engine(how, Job()).plan(call)
-        found.extend([plan, usual_promotion(plan.program)()])
+    def trace(arrays: list[Any]) -> None:
+        plan, *_ = Engine(how, Job()).plan(call)
+        with pinned(choices):
+            program = usual_promotion(plan.program)()
+            size, _ = plan.sizes(program)
+        names = _names(plan.structure, len(program.terms))
+        rows = tuple(_row(*row, call.size) for row in zip(names, program.terms, plan.types[0], strict=True))
+        found.append(Explanation(rows, f"Per-example gradients for a batch of {call.size}, in microbatches of {size}"))
 
-    trace([slot.value for slot in call.slots])
-    plan, program = found
-    names = _names(plan.structure, len(program.terms))
-    rows = tuple(_row(*row, call.size) for row in zip(names, program.terms, plan.types[0], strict=True))
-    return Explanation(
-        rows, f"Per-example gradients for a batch of {call.size}, in microbatches of {plan.sizes(program)[0]}"
-    )
+    arrays = [slot.value for slot in call.slots]
+    choices = tuning_for(site_of(arrays), requested())
+    trace(arrays)
+    return found[0]
 
 
 def _sparse(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     arguments = Arguments(args, kwargs, how.argnums)
     arguments.hold_numpy()
     arrays = [slot.value for slot in arguments.slots]
-    plan = SparsePlan.of(how, arguments, arrays)
-    all_terms = jax.eval_shape(lambda xs: plan.terms(xs)[0], [*constants(plan.jaxpr), *arrays])
+    plan, held = SparsePlan.of(how, arguments, arrays)
+    all_terms = jax.eval_shape(lambda xs: plan.terms(xs)[0], [*held, *arrays])
 
     def row(name: str, terms: Terms, like: Any) -> Row:
         result, found = jax.eval_shape(lambda t: rows_or_array(t, like), terms), notes(terms)

@@ -8,7 +8,7 @@ from perex._calling.job import Job
 from perex._calling.transform import transform
 from perex._chunks import add
 from perex._numerics import PyTree
-from perex._stats import basic, norms
+from perex._stats import basic, clipping, norms
 
 Function = Callable[..., Any]
 
@@ -79,7 +79,7 @@ def per_example_grad_norm(
 
 
 def _clipped_sum(g: PyTree, max_norm: PyTree) -> PyTree:
-    return basic.sum(norms.clip(g, max_norm))
+    return basic.sum(clipping.clip(g, max_norm))
 
 
 def clipped_grad(
@@ -95,5 +95,5 @@ def clipped_grad(
         >>> perex.clipped_grad(loss, max_norm=2.0)(jnp.ones(2), jnp.array([[8.0, 0.0], [0.0, 1.0]])).tolist()
         [2.0, 1.0]
     """
-    norms.check_max_norm(max_norm)
+    clipping.check_max_norm(max_norm)
     return transform(Convention(fun, argnums, has_aux, **options), Job(_clipped_sum, add), max_norm, combine="sum")

@@ -16,7 +16,7 @@ from perex._forms.sums import Terms, materialise
 from perex._mesh import manual_axes, vary, with_automatic_axes
 from perex._tracing.explicit import trace
 from perex._tracing.fingerprint import fingerprint
-from perex._tracing.program import constants, cut, interpreter
+from perex._tracing.program import constants, cut, interpreter, without_constants
 from perex._transforms.gradients import Function
 
 
@@ -27,7 +27,9 @@ class SparsePlan:
     types: Any = field(compare=False)  # of the gradients, and of the value, aux and module state
 
     @classmethod
-    def of(cls, how: Convention, arguments: Arguments, arrays: list[Any]) -> "SparsePlan":
+    def of(cls, how: Convention, arguments: Arguments, arrays: list[Any]) -> tuple["SparsePlan", list[Any]]:
+        """The plan, and the arrays that the function closes over."""
+
         def gradient(xs: list[Array]) -> Any:
             values = dict(zip(arguments.slots, xs, strict=True))
 
@@ -40,7 +42,7 @@ class SparsePlan:
             return jax.grad(loss, has_aux=True)([values[slot] for slot in arguments.wanted])
 
         jaxpr, types = trace(gradient, arrays)
-        return cls((fingerprint(jaxpr), len(arguments.wanted)), jaxpr, types)
+        return cls((fingerprint(jaxpr), len(arguments.wanted)), without_constants(jaxpr), types), constants(jaxpr)
 
     def terms(self, arrays: list[Any]) -> tuple[list[Terms], list[Array]]:
         return cut(interpreter(self.jaxpr, [True] * len(arrays), rows_only=True), arrays, len(self.types[0]))
@@ -67,8 +69,8 @@ def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False
 
         @with_automatic_axes
         def run(arrays: list[Any]) -> Any:
-            plan = SparsePlan.of(how, arguments, arrays)
-            gradients, others = compiled(plan, [*constants(plan.jaxpr), *arrays])
+            plan, held = SparsePlan.of(how, arguments, arrays)
+            gradients, others = compiled(plan, [*held, *arrays])
             return gradients, jax.tree.structure(plan.types[1]).unflatten(others)
 
         gradients, (value, aux, changes) = run([slot.value for slot in arguments.slots])

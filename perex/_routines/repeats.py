@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from perex._numerics import mix_bits
+from perex._routines.products import is_half, product
+from perex._tuning import current, without_rounding
 
 
 def sum_duplicates(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
@@ -18,9 +20,18 @@ def sum_duplicates(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
     return distinct, lax.platform_dependent(empty, rows, slots, cpu=_sum_in_sequence, default=_sum_in_pairs)
 
 
+def sum_duplicates_in_place(ids: Array, rows: Array, height: int, precision: lax.Precision) -> tuple[Array, Array]:
+    """For a few ids, [K, T], and their rows, [K, T, N]: each id's first use gets the sum, and the others no row."""
+    same = ids[:, :, None] == ids[:, None, :]
+    first = ~jnp.tril(same, -1).any(-1)
+    picks = (same & first[..., None]).astype(rows.dtype if is_half(rows.dtype) else jnp.bfloat16)
+    with without_rounding():  # the model adds these rows up with no matmul, and so loses no digit of them
+        return jnp.where(first, ids, height), product("kts,ksn->ktn", picks, rows, precision)
+
+
 def places_among_distinct(ids: Array, height: int) -> Array:
     """Numbers the distinct ids in order of first use. The id `height` gets min(len(ids), height)."""
-    first = _first_uses(ids)
+    first = _first_uses_by_hashing(ids) if current().hashes_ids else _first_uses_by_sorting(ids)
     is_new = (first == jnp.arange(len(ids), dtype=jnp.int32)) & (ids < height)
     return jnp.where(ids < height, jnp.cumsum(is_new, dtype=jnp.int32)[first] - 1, min(len(ids), height))
 
@@ -41,8 +52,16 @@ def _sum_in_pairs(empty: Array, rows: Array, slots: Array) -> Array:
     return empty.at[jnp.where(last, slots, len(empty))].set(running, mode="drop")
 
 
-def _first_uses(ids: Array) -> Array:
-    """For each place, the first place with the same id. Hashing is several times quicker than a sort.
+def _first_uses_by_sorting(ids: Array) -> Array:
+    """For each place, the first place with the same id."""
+    places = jnp.arange(len(ids), dtype=jnp.int32)
+    ids, order = lax.sort((ids, places), num_keys=1)
+    run_starts = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), places, 0))
+    return places.at[order].set(order[run_starts], unique_indices=True)
+
+
+def _first_uses_by_hashing(ids: Array) -> Array:
+    """The same. On a CPU, hashing is several times quicker than a sort.
 
     The first place in each bucket settles its id. Ids that collided with it try again with another hash.
     """

@@ -1,0 +1,1 @@
+"""Array routines that are written differently for each platform. `_tuning` chooses among them."""

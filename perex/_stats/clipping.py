@@ -1,0 +1,77 @@
+"""Scales each example's gradient down to a limit on its norm."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from perex._display import path_keys
+from perex._forms.factored import Deferred, Factored, is_factored
+from perex._numerics import PyTree, check_number, safe_sqrt
+from perex._stats.norms import squared_norms
+from perex._stats.trees import flatten_deferred, statistic
+
+
+def check_max_norm(max_norm: PyTree) -> None:
+    for limit in jax.tree.leaves(max_norm) or [None]:
+        check_number("max_norm", limit, finite=False)
+
+
+def _groups(g: PyTree, max_norm: PyTree) -> list[tuple[Array, list[int]]]:
+    """Each limit, and the leaves under it. Paths are compared, so a dict can stand for an `nnx.State`."""
+    limits = {path_keys(path): limit for path, limit in jax.tree.leaves_with_path(max_norm)}
+    members = defaultdict(list)
+    for i, (path, _) in enumerate(jax.tree.leaves_with_path(g, is_leaf=is_factored)):
+        keys = path_keys(path)
+        prefix = next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in limits), None)
+        if prefix is None:
+            raise ValueError(
+                f"max_norm gives no limit for {'/'.join(keys) or 'the gradient'}. It must be a number, or a "
+                "pytree prefix of the parameters with a number for every group."
+            )
+        members[prefix].append(i)
+    return [(limits[prefix], indices) for prefix, indices in members.items()]
+
+
+def _consolidated(leaf: Factored) -> Factored:
+    if leaf.deferred and leaf.deferred.scale is not None:
+        leaf = leaf.settled()
+    return replace(leaf.raw().edited(lambda form: form.consolidated()), deferred=leaf.deferred)
+
+
+@statistic
+def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
+    leaves, structure = flatten_deferred(g)
+    leaves, groups = list(map(_consolidated, leaves)), _groups(g, max_norm)
+    # The bound is on the factors exactly as a sum will read them, not on what they were rounded from.
+    as_read = [replace(leaf.raw().rounded(), deferred=leaf.deferred) for leaf in leaves]
+    squares = squared_norms([[as_read[i] for i in indices] for _, indices in groups])
+    finite = jnp.isfinite(squares.bound).all(0)
+    limits = jnp.stack([jnp.asarray(limit, squares.bound.dtype) for limit, _ in groups])[:, None]
+    sizes = safe_sqrt(jnp.where(finite, squares.bound, 0))
+    over = sizes > limits
+    # XLA copies cheap arithmetic into every kernel that uses it, but not a division. So all that the
+    # leaves need comes out of one, and a negative scale marks an example that is not finite.
+    scales = jnp.where(finite, jnp.where(over, limits, 1), -1) / jnp.where(over, sizes, 1)
+    finite, scales = scales[0] >= 0, jnp.abs(scales)
+    for group, (scale, (_, indices)) in enumerate(zip(scales, groups, strict=True)):
+        for i in indices:
+            old = leaves[i].deferred
+            allowed = lax.stop_gradient(squares.by_leaf.get(as_read[i], 0) * scale * scale)
+            leaves[i] = replace(
+                leaves[i], deferred=Deferred(finite & old.kept if old else finite, scale, allowed, group)
+            )
+    originals = structure.flatten_up_to(g)
+    return structure.unflatten(x if is_factored(old) else x.wide() for x, old in zip(leaves, originals, strict=True))
+
+
+def clip(g: PyTree, max_norm: PyTree) -> PyTree:
+    """Scales each gradient by min(1, max_norm / ‖gᵢ‖). Factored leaves stay factored.
+
+    A pytree prefix as `max_norm` clips each group by itself. An example whose gradient is not
+    finite becomes zero, in every group.
+    """
+    check_max_norm(max_norm)
+    return _clip(g, max_norm)
