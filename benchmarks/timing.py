@@ -99,6 +99,10 @@ def record(section: str, rows: dict[str, Any], path: Path = RESULTS) -> None:
     run = results.setdefault(f"{jax.default_backend().upper()}, JAX {jax.__version__}", {})
     run.update(machine())
     run.setdefault(section, {}).update(rows)
+    write_results(results, path)
+
+
+def write_results(results: dict[str, Any], path: Path) -> None:
     # One line for each measurement keeps diffs readable.
     text = re.sub(r"\{[^{}]*\}", lambda m: re.sub(r"\s+", " ", m[0]), json.dumps(results, indent=1, ensure_ascii=False))
     path.write_text(text + "\n")

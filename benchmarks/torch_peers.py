@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -102,38 +103,37 @@ def _func(job: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], Any]
     return lambda: _finish(job, list(torch.vmap(grad, (None, 0, 0))(params, x, y).values()))
 
 
+def clipped_by_hooks(job: str, wrapped: nn.Module, x: Tensor, y: Tensor) -> Any:
+    wrapped.zero_grad(set_to_none=True)
+    _summed_loss(wrapped(x), y).backward()
+    return _finish(job, [p.grad_sample for p in wrapped.parameters()])
+
+
+def clipped_by_ghost(job: str, wrapped: Any, x: Tensor, y: Tensor) -> Any:
+    wrapped.zero_grad(set_to_none=True)
+    losses = functional.cross_entropy(wrapped(x).flatten(0, -2), y.flatten(), reduction="none").view(len(x), -1).mean(1)
+    losses.sum().backward(retain_graph=job == "clip")
+    if job == "norms":
+        return wrapped.get_norm_sample()
+    scales = wrapped.get_clipping_coef()
+    wrapped._module.zero_grad(set_to_none=True)
+    wrapped.disable_hooks()
+    (losses * scales).sum().backward()
+    wrapped.enable_hooks()
+    return [p.grad for p in wrapped.parameters()]
+
+
 def _hooks(job: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], Any]:
     from opacus import GradSampleModule
 
-    wrapped = GradSampleModule(model, loss_reduction="sum")
-
-    def run() -> Any:
-        wrapped.zero_grad(set_to_none=True)
-        _summed_loss(wrapped(x), y).backward()
-        return _finish(job, [p.grad_sample for p in model.parameters()])
-
-    return run
+    return partial(clipped_by_hooks, job, GradSampleModule(model, loss_reduction="sum"), x, y)
 
 
 def _ghost(job: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], Any]:
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
     wrapped = GradSampleModuleFastGradientClipping(model, loss_reduction="sum", max_grad_norm=MAX_NORM)
-
-    def run() -> Any:
-        wrapped.zero_grad(set_to_none=True)
-        losses = functional.cross_entropy(wrapped(x), y, reduction="none")
-        losses.sum().backward(retain_graph=job == "clip")
-        if job == "norms":
-            return wrapped.get_norm_sample()
-        scales = wrapped.get_clipping_coef()
-        model.zero_grad(set_to_none=True)
-        wrapped.disable_hooks()
-        (losses * scales).sum().backward()
-        wrapped.enable_hooks()
-        return [p.grad for p in model.parameters()]
-
-    return run
+    return partial(clipped_by_ghost, job, wrapped, x, y)
 
 
 _EXTENSIONS = {

@@ -36,7 +36,7 @@ LINEN = {
     "GroupNorm": (nn.GroupNorm(2), IMAGES, None),
     "InstanceNorm": (nn.InstanceNorm(), IMAGES, None),
     "PReLU": (nn.PReLU(), X, None),
-    "WeightNorm": (nn.WeightNorm(nn.Dense(16)), X, "dense + outer"),
+    "WeightNorm": (nn.WeightNorm(nn.Dense(16)), X, "broadcast + outer"),
     "SpectralNorm": (
         nn.Sequential([lambda x: nn.SpectralNorm(nn.Dense(16))(x, update_stats=False)]),
         X,
@@ -110,7 +110,7 @@ NNX = {
     "GroupNorm": (lambda r: nnx.GroupNorm(16, 2, rngs=r), IMAGES, None),
     "InstanceNorm": (lambda r: nnx.InstanceNorm(16, rngs=r), IMAGES, None),
     "PReLU": (lambda r: nnx.PReLU(), X, None),
-    "WeightNorm": (lambda r: nnx.WeightNorm(nnx.Linear(16, 16, rngs=r), rngs=r), X, "dense + outer"),
+    "WeightNorm": (lambda r: nnx.WeightNorm(nnx.Linear(16, 16, rngs=r), rngs=r), X, "broadcast + outer"),
     "SpectralNorm": (lambda r: nnx.SpectralNorm(nnx.Linear(16, 16, rngs=r), rngs=r), X, "dense + outer"),
     **{
         cell.__name__: (lambda r, cell=cell: Recurrent(cell, r), SEQUENCES, "outer")

@@ -198,7 +198,7 @@ def test_patches_that_tile_the_image():
 
 
 def standardised(w, axes):
-    return (w - w.mean(axes, keepdims=True)) * lax.rsqrt(w.var(axes, keepdims=True) + 1e-4) / 16
+    return (w - w.mean(axes, keepdims=True)) * lax.rsqrt(w.var(axes, keepdims=True) + 1e-4) / 4
 
 
 NORMALISED = {
@@ -224,8 +224,8 @@ def test_normalised_weights(name):
 
 @pytest.mark.parametrize(("name", "axes"), [("same", (0, 1, 2)), ("grouped", (0, 1, 2)), ("NCHW", (1, 2, 3))])
 def test_standardised_kernels(name, axes):
-    loss, w, x = convolution(8, 32, **CONVS[name])
-    stays_factored(lambda w, x: loss(standardised(w, axes), x), w, x, "broadcast + conv")
+    loss, w, x = convolution(16, 32, **CONVS[name])
+    stays_factored(lambda w, x: loss(standardised(w, axes) / 4, x), w, x, "broadcast + conv")
 
 
 def test_standardised_layers_in_a_scan_and_over_many_pixels():

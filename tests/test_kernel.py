@@ -69,14 +69,10 @@ def test_a_variance_that_the_mean_dwarfs_gets_a_second_pass(launches):
 
 def test_derivatives_and_vmap_take_the_other_route(launches):
     a, g = factors(8, 3)
-    squares = jax.jit(lambda a: perex.empirical_fisher_diag(linear)(W, a, g))
+    squares = lambda a: perex.empirical_fisher_diag(linear)(W, a, g)
     plain = lambda a: (jnp.einsum("btm,btn->bmn", a.astype("f4"), g.astype("f4"), precision="highest") ** 2).mean(0)
     for transformed in (lambda f: jax.grad(lambda a: f(a).sum())), (lambda f: lambda a: jax.vmap(f)(a[None])):
         close(transformed(squares)(a), transformed(plain)(a), 1e-2)
-        assert not uses_kernel(transformed(squares), a)
-    assert uses_kernel(squares, a)
-
-
-def uses_kernel(fun, *args):
-    text = str(jax.make_jaxpr(fun)(*args))
-    return "wgmma" in text
+    assert not launches
+    squares(a)
+    assert launches

@@ -18,7 +18,8 @@ UNIT = {BF16: 2.0**-8, F16: 2.0**-11, TF32: 2.0**-11}
 
 
 def truncated(x):
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) >> 13 << 13, jnp.float32)
+    cut = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) >> 13 << 13, jnp.float32)
+    return cut + (x - lax.stop_gradient(x))
 
 
 def to_nearest(x):
@@ -201,7 +202,8 @@ def test_a_model_at_the_highest_precision_loses_nothing():
 def test_variance_when_the_mean_dwarfs_it(dtype, spread):
     w, a, g = factors(np.float32, 50, 1)
     args = w, (1 + abs(a[:1]) + spread * a).astype(dtype), (1 + abs(g[:1]) + spread * g).astype(dtype)
-    np.testing.assert_allclose(perex.grad_moments(linear)(*args).variance, loop(linear, *args).var(0), rtol=0.03)
+    expected = loop(linear, *args).var(0) if spread else 0
+    np.testing.assert_allclose(perex.grad_moments(linear)(*args).variance, expected, rtol=0.03)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, TF32])

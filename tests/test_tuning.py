@@ -149,7 +149,6 @@ def operand_types(line):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_bfloat16_factors_are_never_widened_for_a_matmul(job):
-    # Gram matrices of the rows that a table's repeated ids were summed into are the one float32 product.
     assert [line for line in products(lowered(job, jnp.bfloat16)) if operand_types(line) != {"bf16"}] == []
 
 

@@ -148,6 +148,6 @@ WORKLOADS = {
 }
 
 
-def build(name: str, dtype: str, *, abstract: bool) -> Problem:
+def build(name: str, dtype: str, *, abstract: bool, batch: int | None = None) -> Problem:
     work = WORKLOADS[name](DTYPES[dtype])
-    return Problem.build(name, work.batches[1], abstract, work)
+    return Problem.build(name, batch or work.batches[1], abstract, work)

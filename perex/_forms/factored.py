@@ -135,7 +135,7 @@ class Factored(Summary):
 
     def dense(self) -> Array:
         """The gradients as an array."""
-        return self.stored().astype(self.dtype)
+        return (self.stored() if self.dtype == jnp.bfloat16 else self.wide()).astype(self.dtype)
 
     def wide(self) -> Array:
         return self._multiplied_out(stored=False)

@@ -11,6 +11,7 @@ from jax import Array
 from perex._forms.base import Form, static
 from perex._forms.outer import Outer
 from perex._numerics import abs2, widen
+from perex._routines import products
 from perex._routines.repeats import places_among_distinct, sum_duplicates, sum_duplicates_in_place
 from perex._tuning import current
 
@@ -46,6 +47,11 @@ class Rows(Form):
     def read(self, v: Array) -> Array:
         """The rows of `v`, [K, M, X], at this form's ids: [K, T, X]."""
         return jax.vmap(lambda v, ids: v.at[ids].get(mode="fill", fill_value=0))(v, self.ids)
+
+    def read_product(self, product: Outer) -> Array:
+        """`read` of a product of the same sizes, without multiplying out its other rows."""
+        picked = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip"))(product.unfolded(), self.ids)  # [K, S, T]
+        return products.product("kst,ksn->ktn", picked, product.right, product.precision)
 
     def contract(self, v: Array) -> Array:
         return jnp.sum(self.read(v) * widen(self.right), axis=1)

@@ -9,6 +9,7 @@ from jax import Array
 from perex._forms.broadcast import Broadcast
 from perex._forms.layout import Layout, Run, merged
 from perex._forms.outer import Outer
+from perex._forms.rows import Rows
 from perex._forms.shared import Shared
 from perex._forms.term import Term
 from perex._numerics import widen
@@ -56,6 +57,14 @@ def inner(a: Term, b: Term) -> Array:
     if _against_broadcast(b, a):
         return inner(b, a).conj()
     return a.form.inner(b.form)
+
+
+def cross_term(a: Term, b: Term) -> Array:
+    """2 Re ⟨a, b⟩ for two terms of one example. No product here rounds an operand that is not a factor."""
+    rows, product = (a, b) if isinstance(a.form, Rows) else (b, a)
+    if isinstance(rows.form, Rows) and isinstance(product.form, Outer) and product.form.rounding_unit:
+        return 2 * jnp.sum(widen(rows.form.right).conj() * rows.form.read_product(product.form)).real
+    return 2 * inner(a, b).real
 
 
 def _against_broadcast(a: Term, b: Term) -> Layout | None:

@@ -13,7 +13,7 @@ from perex._forms.outer import Outer
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
-from perex._stats.inner import all_pairable, inner, overlapping
+from perex._stats.inner import all_pairable, cross_term, overlapping
 from perex._stats.redo import blocks, redo
 from perex._stats.trees import SMALL_BYTES, as_matrix, flatten_deferred, statistic, total
 
@@ -52,7 +52,7 @@ def _own(term: Term) -> tuple[Array, Array]:
 
 def _from_factors(terms: Terms) -> tuple[Array, Array]:
     values, masses = zip(*map(_own, terms), strict=True)
-    crossed = [2 * inner(a, b).real for a, b in overlapping(terms)]
+    crossed = [cross_term(a, b) for a, b in overlapping(terms)]
     return total([*values, *crossed]), total(masses)
 
 

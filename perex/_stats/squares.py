@@ -11,7 +11,7 @@ from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.term import Term
 from perex._routines import hopper
-from perex._routines.products import fits_float16, in_float16, product
+from perex._routines.products import fits_float16, in_float16
 from perex._stats.inner import overlapping
 from perex._tuning import current
 
@@ -69,6 +69,4 @@ def kernel_sums(leaf: Factored) -> tuple[Array, Array]:
 def _with_rows(form: Outer, rows: Rows) -> tuple[Rows, Rows]:
     """For one example's product G and rows r: r, and (G + r)² − G² = r (2G + r), which needs G only at those rows."""
     rows = rows.unique()
-    picked = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip"))(form.unfolded(), rows.ids)  # [K, T, S]
-    there = product("kts,ktn->ksn", picked, form.right, form.precision)
-    return rows, replace(rows, right=rows.right * (2 * there + rows.right))
+    return rows, replace(rows, right=rows.right * (2 * rows.read_product(form) + rows.right))
