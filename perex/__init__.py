@@ -9,6 +9,7 @@ from perex._forms.factored import Factored
 from perex._forms.sparse_rows import SparseRows
 from perex._stats.covariance import Covariance, CrossCovariance
 from perex._stats.moments import Moments
+from perex._stats.weighted import WeightedMoments
 from perex._transforms.accumulate import accumulate
 from perex._transforms.explain import Explanation, explain
 from perex._transforms.fisher import fisher_diag
@@ -34,7 +35,8 @@ from perex._tuning import tuning
 __version__ = "0.1.0"
 
 __all__ = [
-    "Covariance", "CrossCovariance", "Explanation", "Factored", "Moments", "SparseRows", "accumulate", "clipped_grad",
+    "Covariance", "CrossCovariance", "Explanation", "Factored", "Moments", "SparseRows", "WeightedMoments",
+    "accumulate", "clipped_grad",
     "embedding_bag", "embedding_lookup", "empirical_fisher_diag", "explain", "factored_grad", "factored_value_and_grad",
     "fisher_diag", "grad_covariance", "grad_cross_covariance", "grad_gram", "grad_moments", "jacobian", "ntk", "optim",
     "per_example_grad", "per_example_grad_norm", "per_example_value_and_grad", "sparse_grad", "sparse_value_and_grad",

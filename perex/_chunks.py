@@ -66,7 +66,7 @@ def scan_chunks(
         part, stacked = traced_once(chunk)
         return merge(merged, part), stacked
 
-    result_type = jax.eval_shape(lambda chunk: first(traced_once(chunk)[0]), jax.tree.map(lambda x: x[0], chunks))
+    result_type = jax.eval_shape(lambda chunks: first(traced_once(jax.tree.map(lambda x: x[0], chunks))[0]), chunks)
     merged, stacked = jax.lax.scan(step, jax.tree.map(zeros, result_type), chunks)
     return merged, jax.tree.map(join, stacked)
 

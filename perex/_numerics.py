@@ -41,6 +41,16 @@ def widen(x: Array) -> Array:
     return jax.lax.reduce_precision(wide, exponent_bits=8, mantissa_bits=jnp.finfo(x.dtype).nmant) if is_half else wide
 
 
+def toward_zero(x: Array, dtype: Any) -> Array:
+    """Casts `x` so that no entry grows, which keeps a bound on its norm."""
+    nearest = x.astype(dtype)
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return nearest
+    fixed = jax.lax.stop_gradient(nearest)
+    step = jnp.where(jnp.abs(widen(fixed)) > jnp.abs(x), fixed - jnp.nextafter(fixed, jnp.zeros_like(fixed)), 0)
+    return nearest - step
+
+
 def abs2(x: Array) -> Array:
     """|x|², real and widened."""
     x = widen(x)

@@ -1,5 +1,7 @@
 """A Flax Linen embedding layer on `perex.embedding_lookup`."""
 
+from typing import cast
+
 import flax.linen as nn
 from jax import Array
 
@@ -15,4 +17,5 @@ class Embed(nn.Embed):
 
     def __call__(self, inputs: Array) -> Array:
         rows = embedding_lookup(self.embedding, inputs, padding_id=self.padding_id)
-        return rows if self.dtype is None else rows.astype(self.dtype)
+        (promoted,) = self.promote_dtype(rows, dtype=self.dtype, inexact=False)
+        return cast(Array, promoted)

@@ -1,7 +1,9 @@
 """A Flax NNX embedding layer on `perex.embedding_lookup`."""
 
+from functools import partial
 from typing import Any
 
+import jax
 from flax import nnx
 from jax import Array
 
@@ -17,6 +19,10 @@ class Embed(nnx.Embed):
         super().__init__(num_embeddings, features, **kwargs)
         self.padding_id = padding_id
 
-    def __call__(self, inputs: Array) -> Array:  # type: ignore[override]
-        rows = embedding_lookup(self.embedding[...], inputs, padding_id=self.padding_id)
-        return rows if self.dtype is None else rows.astype(self.dtype)
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        lookup = partial(embedding_lookup, padding_id=self.padding_id)
+        if out_sharding is not None:
+            lookup = jax.sharding.auto_axes(lookup, out_sharding=out_sharding)
+        # Casting the rows, not the table, keeps the sum of a repeated id's gradients in the table's type.
+        (rows,) = self.promote_dtype((lookup(self.embedding[...], inputs),), dtype=self.dtype, inexact=False)
+        return rows

@@ -7,8 +7,8 @@ from perex._stats.basic import dense, dot, mean, sum
 from perex._stats.clipping import clip
 from perex._stats.covariance import covariance
 from perex._stats.gram import gram
-from perex._stats.moments import moments
 from perex._stats.norms import norm
 from perex._stats.projection import project
+from perex._stats.weighted import moments
 
 __all__ = ["clip", "covariance", "dense", "dot", "gram", "mean", "moments", "norm", "project", "sum"]

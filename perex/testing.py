@@ -27,6 +27,7 @@ def check_grads(
     has_aux: bool = False,
     batch_argnums: Any = None,
     keep_batch_dim: bool = True,
+    assume_independent: bool = False,
     rtol: float | None = None,
     finite_differences: bool = True,
     **kwargs: Any,
@@ -44,7 +45,7 @@ def check_grads(
     Example:
         >>> perex.testing.check_grads(lambda w, x: jnp.tanh(x @ w).mean(), jnp.ones((3, 2)) / 4, jnp.eye(3))
     """
-    how = Convention(fun, argnums, has_aux, batch_argnums, keep_batch_dim)
+    how = Convention(fun, argnums, has_aux, batch_argnums, keep_batch_dim, assume_independent=assume_independent)
     call = Call(how, args, kwargs)  # holds the modules' state from before perex advances it
     wanted, structure = call.arguments.wanted, call.arguments.structure
     tree = Engine(how, Job(keeps="factors"))(args, kwargs)[0]

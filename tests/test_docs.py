@@ -23,6 +23,7 @@ LAYERS = [
     "_routines",
     "_forms",
     "_tracing",
+    "_independence",
     "_calling",
     "_stats",
     "_transforms",

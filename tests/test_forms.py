@@ -224,7 +224,7 @@ def test_normalised_weights(name):
 
 @pytest.mark.parametrize(("name", "axes"), [("same", (0, 1, 2)), ("grouped", (0, 1, 2)), ("NCHW", (1, 2, 3))])
 def test_standardised_kernels(name, axes):
-    loss, w, x = convolution(16, 32, **CONVS[name])
+    loss, w, x = convolution(16, 64, **CONVS[name])
     stays_factored(lambda w, x: loss(standardised(w, axes) / 4, x), w, x, "broadcast + conv")
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perex._calling.modules import Modules, is_diff_state, is_module
+from perex._calling.modules import Modules, bare_variables, is_diff_state, is_module
 from perex._numerics import PyTree
 
 
@@ -61,15 +61,17 @@ def as_tuple(x: Any) -> tuple[Any, ...]:
 class Arguments:
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], argnums: Any) -> None:
         self.count = len(args)
-        found, self._tree = jax.tree.flatten_with_path((tuple(args), kwargs), is_leaf=is_module)
-        self._outer = [_slot(path, x) for path, x in found]
-        modules = [slot.value for slot in self._outer if is_module(slot.value)]
+        self.positions = [position(entry, len(args), "argnums") for entry in as_tuple(argnums)]
+        others = [x for i, x in enumerate(args) if i not in self.positions], kwargs
+        self._bare = set(map(id, bare_variables(others)))
+        found, self._tree = jax.tree.flatten_with_path((tuple(args), kwargs), is_leaf=self._has_state)
+        self._outer = [_slot(path, x, self._has_state(x)) for path, x in found]
+        modules = [slot.value for slot in self._outer if self._has_state(slot.value)]
         self.modules = Modules(modules) if modules else None
         self.module_slots: list[Slot] = []
         if self.modules:
             for i, (x, name) in enumerate(zip(self.modules.leaves, self.modules.names, strict=True)):
                 self.module_slots.append(Slot(x, name, traced=_is_array(x), is_key=self.modules.is_stream_key(i)))
-        self.positions = [position(entry, len(args), "argnums") for entry in as_tuple(argnums)]
         chosen = [self._choose(args[i], i, entry) for i, entry in zip(self.positions, as_tuple(argnums), strict=True)]
         self.slots = [slot for slot in [*self._outer, *self.module_slots] if slot.traced]
         self.wanted = [slot for slot in self.slots if slot.differentiated]
@@ -81,6 +83,9 @@ class Arguments:
         places = {slot: i for i, slot in enumerate(self.wanted)}
         trees = tuple((tree, tuple(map(places.get, slots))) for slots, tree in chosen)
         self.structure = Structure(trees, isinstance(argnums, (tuple, list, range)))
+
+    def _has_state(self, x: Any) -> bool:
+        return is_module(x) or id(x) in self._bare
 
     def hold_numpy(self) -> None:
         """Leaves the NumPy arrays that are not differentiated as they are, as `jax.grad` does."""
@@ -117,7 +122,7 @@ class Arguments:
     def rebuild(self, values: dict[Slot, Any], modules: Sequence[Any] = ()) -> tuple[tuple[Any, ...], dict[str, Any]]:
         fresh = iter(modules)
         return self._tree.unflatten(
-            next(fresh) if is_module(slot.value) else values.get(slot, slot.value) for slot in self._outer
+            next(fresh) if self._has_state(slot.value) else values.get(slot, slot.value) for slot in self._outer
         )
 
     def call(self, fun: Callable[..., Any], values: dict[Slot, Any], has_aux: bool) -> tuple[Any, Any, dict[int, Any]]:
@@ -144,10 +149,10 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array) or (isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "biufcV")
 
 
-def _slot(path: Sequence[Any], x: Any) -> Slot:
-    if not isinstance(x, (jax.Array, np.generic)) and hasattr(type(x), "__array__"):
+def _slot(path: Sequence[Any], x: Any, has_state: bool) -> Slot:
+    if not has_state and not isinstance(x, (jax.Array, np.generic)) and hasattr(type(x), "__array__"):
         x = np.asarray(x)
     is_setting = isinstance(x, (np.integer, np.bool_))  # like a Python int, it may decide a shape or a branch
     index = path[1].idx if path[0].idx == 0 else None
     name = f"keyword argument {path[1].key}" if index is None else f"argument {index}"
-    return Slot(x, name + jax.tree_util.keystr(tuple(path[2:])), index, traced=_is_array(x) and not is_setting)
+    return Slot(x, name + jax.tree_util.keystr(tuple(path[2:])), index, traced=not has_state and _is_array(x) and not is_setting)

@@ -15,13 +15,13 @@ from perex._tracing.keys import only_used_as_keys
 
 def looks_like_key(x: Any) -> bool:
     """A scalar key, or what may be a raw `PRNGKey`."""
-    return (is_key(x) and not x.ndim) or (getattr(x, "shape", None) == (2,) and x.dtype == jnp.uint32)
+    return (is_key(x) and not x.ndim) or (getattr(x, "shape", None) in ((2,), (4,)) and x.dtype == jnp.uint32)
 
 
-def mark_keys(arguments: Arguments, trace: Callable[[], Any]) -> None:
-    """Marks scalar keys, and the `uint32[2]` arrays that the function uses as nothing but keys."""
+def mark_keys(arguments: Arguments, batch_positions: list[int], trace: Callable[[], Any]) -> None:
+    """Marks the keys outside the batch, scalar ones anywhere, and raw ones that the function uses as nothing but keys."""
     for slot in arguments.slots:
-        slot.is_key |= is_key(slot.value) and slot.value.ndim == 0
+        slot.is_key |= is_key(slot.value) and (slot.value.ndim == 0 or slot.position not in batch_positions)
     raw = [(i, slot) for i, slot in enumerate(arguments.slots) if looks_like_key(slot.value) and not slot.is_key]
     if raw:
         for (_, slot), flag in zip(raw, only_used_as_keys(trace(), [i for i, _ in raw]), strict=True):

@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     keep_batch_dim: bool
     microbatch_size: int | None
     axis_name: Any
+    assume_independent: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Convention:
     keep_batch_dim: bool = True
     microbatch_size: int | None = None
     axis_name: Any = None
+    assume_independent: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.fun):
@@ -75,7 +77,7 @@ class Call:
         self.batch_positions = [
             i for i in how.batch_positions(len(args)) if how.batch_argnums is not None or i not in unbatched
         ]
-        mark_keys(self.arguments, self._trace_for_keys)
+        mark_keys(self.arguments, self.batch_positions, self._trace_for_keys)
         self.size = mark_batch(self.arguments, self.batch_positions)
         if mask is not None and how.axis_name is not None:
             raise ValueError("With axis_name the examples interact, so example_mask cannot remove one. Drop one.")

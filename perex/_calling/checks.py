@@ -1,125 +1,153 @@
 """Refuses a function whose examples have no gradients of their own, and says what to do."""
 
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from perex._calling.arguments import Slot
 from perex._calling.call import Call
+from perex._calling.messages import LABELS, ONE_EXAMPLE, refusal
+from perex._forms.provenance import Pooling
+from perex._independence.one_example import first_mistake
+from perex._independence.proof import Input, Verdict, prove
+from perex._independence.tables import TooLarge
 from perex._numerics import is_key
-from perex._tracing.growth import SIZES, Fact, Unaligned, facts
-from perex._tracing.mixing import analyse, counts_examples, first_fault
 
-_WAYS_OUT = (
-    "An example then has no gradient of its own. Use a layer that treats examples separately (GroupNorm, LayerNorm, "
-    "or BatchNorm with running averages), compute batch statistics of the data before the call, or write the "
-    "mixing as a collective and pass axis_name, as in nn.BatchNorm(axis_name='batch'). For a loss with in-batch "
-    "negatives and sparse tables, use perex.sparse_grad."
-)
-_LABELS = (
-    "Labels or other per-example data that are closed over or passed by keyword are shared by all examples: "
-    "pass them as positional arguments."
-)
-_ONE_EXAMPLE = "If the function is written for one example with no batch axis, pass keep_batch_dim=False."
-_MESSAGES = {
-    "mixes": "The function mixes examples: {} pools over the batch, and the result flows back into each example. "
-    + _WAYS_OUT,
-    "statistic": "The function mixes examples: {} is not linear in statistics of the whole batch. Take them for "
-    "each example, and average the result. Otherwise: " + _WAYS_OUT,
-    "labels": "{} broadcasts one example against an array with an entry for each example. "
-    + _LABELS
-    + " If the array only happens to be as long as the batch, give it a leading axis of size 1.",
-    "pairs": "The function mixes examples: {} computes a value for every pair of them. If that is an accidental "
-    "broadcast, such as [B, 1] with [B], fix the shapes. Otherwise: " + _WAYS_OUT,
-    "reorders": "The function mixes examples: {} moves values along the batch axis. " + _WAYS_OUT + " " + _ONE_EXAMPLE,
-    "picks": "The function mixes examples: {} picks a fixed number of them from the batch. "
-    + f"{_LABELS} {_ONE_EXAMPLE}",
-    "slices": "{} cuts an array that all examples share to the length of the batch. " + _LABELS,
-    "random": "{} draws random numbers from a key that perex cannot split, so all examples would share one dropout "
-    "mask. Pass the key as an argument, as in loss(params, x, y, key=jax.random.key(0)), rather than closing over it.",
-}
+_SMALL_BATCH = 3  # the fewest examples with a first, a last and another
 
 
-def check(call: Call, *, is_loss: bool) -> list[tuple[int, ...]]:
-    """Raises if the function is unfit. Returns the batch axes of each leaf of its aux."""
-    how = call.how
-    (small, (out, aux, state)), (large, (other_out, other_aux, _)) = _probes(call)
-    try:
-        kinds = [facts(*_kind(slot)) for slot in call.slots]
-        known = analyse((small, large), kinds, how.axis_name, alone_in=None if how.keep_batch_dim else call.size or 1)
-        _refuse(first_fault(known[0]))
-        for index, stored in zip(sorted(state), known[len(known) - len(state) :], strict=True):
-            if counts_examples(stored):
-                raise ValueError(
-                    f"The function assigns to {call.arguments.module_slots[index].name} a value that depends on the "
-                    "batch's size, but perex runs it on one example at a time. Update it outside the function."
-                )
-    except Unaligned:
-        warnings.warn(
-            "The function takes different steps for different batch sizes, so perex cannot check that its "
-            "examples are independent. Each gradient is that of a batch of one. If the function loops over "
-            "examples, write it for one example and pass keep_batch_dim=False.",
-            stacklevel=2,
-        )
-    _check_output(out, other_out, how.keep_batch_dim, is_loss)
-    pairs = zip(jax.tree.leaves(aux), jax.tree.leaves(other_aux), strict=False)
-    return [tuple(i for i, sizes in enumerate(zip(a.shape, b.shape, strict=True)) if sizes == SIZES) for a, b in pairs]
+class Checked(NamedTuple):
+    pooling: Pooling
+    aux_axes: list[tuple[int, ...]]  # the batch axes of each leaf of the aux
 
 
-def _kind(slot: Slot) -> list[str]:
-    if slot.is_key or (slot.batched and is_key(slot.value)):
-        return ["key"]
-    return ["data"] * slot.batched + ["parameter"] * slot.differentiated or ["keyword"] * slot.name.startswith(
-        "keyword"
-    )
+class _Trace(NamedTuple):
+    jaxpr: Any
+    out: Any
+    aux: Any
+    state: dict[int, Any]
 
 
-def _refuse(fault: Fact | None) -> None:
-    if not (fault and fault.step):
-        return
-    # `lax.map(..., batch_size=)` cuts each size of batch in another place, which looks like picking.
-    stack = fault.step.eqn.source_info.traceback
-    if stack and any(frame.function_name == "_batch_and_remainder" for frame in stack.frames):
-        raise Unaligned
-    raise ValueError(_MESSAGES[fault.name].format(fault.step.where()))
-
-
-def _probes(call: Call) -> list[tuple[Any, Any]]:
-    """Traces of the function at two batch sizes."""
-
-    def probe(batch: int | None) -> tuple[Any, Any]:
-        return call.trace(lambda xs: call.apply(xs), [call.type_of(slot, batch) for slot in call.slots])
-
+def check(call: Call, *, is_loss: bool) -> Checked:
+    """Raises if the function is unfit."""
     if not call.how.keep_batch_dim:
-        return [probe(None)] * 2
+        trace = _trace(call, None)
+        if fault := first_mistake(trace.jaxpr, list(map(_kind, call.slots)), call.size):
+            raise refusal(fault)
+        _check_output(trace.out.shape, None, is_loss)
+        return Checked("sum", [() for _ in jax.tree.leaves(trace.aux)])
+    size = max(call.size, _SMALL_BATCH)
+    batch, alone = _trace_batch(call, size), _trace_alone(call, size)
     try:
-        return [probe(batch) for batch in SIZES]
+        verdict = _prove(call, batch, alone, is_loss, patient=size == _SMALL_BATCH)
+    except TooLarge:
+        verdict = _prove_for_small_batch(call, alone, is_loss)
+    if verdict.fault and verdict.fault.cause == "place":
+        raise ValueError(f"{refusal(verdict.fault)} {_likely_labels(call)}".rstrip())
+    if verdict.fault and verdict.fault.cause != "picks":
+        raise refusal(verdict.fault)
+    _check_output(batch.out.shape, (size, alone.out.shape), is_loss)
+    if verdict.fault:
+        raise refusal(verdict.fault)
+    first_state = 1 + len(jax.tree.leaves(batch.aux))
+    for output, index in enumerate(sorted(batch.state), first_state):
+        if output in verdict.counting:
+            raise ValueError(
+                f"The function assigns to {call.arguments.module_slots[index].name} a value that depends on the "
+                "batch's size, but perex runs it on one example at a time. Update it outside the function."
+            )
+    pairs = zip(jax.tree.leaves(batch.aux), jax.tree.leaves(alone.aux), strict=False)
+    return Checked(verdict.pooling, [_batch_axes(a.shape, b.shape, size) for a, b in pairs])
+
+
+def _prove(call: Call, batch: _Trace, alone: _Trace, is_loss: bool, patient: bool) -> Verdict:
+    inputs = [Input(s.batched, s.differentiated, s.is_key, jax.typeof(s.value).dtype == bool) for s in call.slots]
+    how = call.how
+    return prove(
+        batch.jaxpr, alone.jaxpr, inputs,
+        is_loss=is_loss, axis_name=how.axis_name, assume_independent=how.assume_independent, patient=patient,
+    )  # fmt: skip
+
+
+def _prove_for_small_batch(call: Call, alone: _Trace, is_loss: bool) -> Verdict:
+    try:
+        return _prove(call, _trace_batch(call, _SMALL_BATCH), alone, is_loss, patient=True)
+    except TooLarge:
+        raise ValueError(
+            "The function flattens the batch axis together with millions of entries, which is more than perex can "
+            "follow. Keep the batch axis apart, as in x.reshape(len(x), -1). " + ONE_EXAMPLE
+        ) from None
+
+
+def _kind(slot: Slot) -> str:
+    if slot.is_key or (slot.batched and is_key(slot.value)):
+        return "key"
+    if slot.batched or slot.differentiated:
+        return "data" if slot.batched else "parameter"
+    return "keyword" if slot.name.startswith("keyword") else "other"
+
+
+def _trace(call: Call, size: int | None) -> _Trace:
+    jaxpr, types = call.trace(lambda xs: call.apply(xs), [call.type_of(slot, size) for slot in call.slots])
+    return _Trace(jaxpr, *types)
+
+
+def _trace_batch(call: Call, size: int) -> _Trace:
+    try:
+        return _trace(call, size)
     except Exception as error:
         failure = error
     try:
-        probe(call.size)
+        _trace(call, call.size or 1)
     except Exception as error:
-        error.add_note(f"perex called the function on a batch. {_ONE_EXAMPLE}")
+        error.add_note(f"perex called the function on a batch. {ONE_EXAMPLE}")
         if type(error).__name__ == "TraceContextError":
             error.add_note("Pass a Flax module that has state or Rngs as an argument, rather than closing over it.")
         raise
-    shared = [s.name for s in call.slots if _kind(s) == ["keyword"] and np.shape(s.value)[:1] == (call.size,)]
-    raise ValueError(
-        f"The function works on this batch of {call.size}, but not on a batch of another size. {_LABELS} "
-        + (f"These look like such data: {', '.join(shared)}. " if shared else "")
-        + f"If the batch size is written into the function, take it from the data instead. {_ONE_EXAMPLE}"
-    ) from failure
+    raise _for_one_size_only(call) from failure
 
 
-def _check_output(out: Any, other: Any, batched: bool, is_loss: bool) -> None:
-    shape = ["B" if pair == SIZES else str(pair[0]) for pair in zip(out.shape, other.shape, strict=True)]
-    returned = f"The function returned shape [{', '.join(shape)}] for {'a batch of B' if batched else 'one example'}"
-    if is_loss and [n for n in shape if n != "1"] not in ([], ["B"]):
+def _trace_alone(call: Call, size: int) -> _Trace:
+    try:
+        return _trace(call, 1)
+    except Exception as error:
+        raise _for_one_size_only(call) from error
+
+
+def _likely_labels(call: Call) -> str:
+    shared = [s.name for s in call.slots if _kind(s) == "keyword" and np.shape(s.value)[:1] == (call.size,)]
+    return f"These look like such data: {', '.join(shared)}. " if shared else ""
+
+
+def _for_one_size_only(call: Call) -> ValueError:
+    return ValueError(
+        f"The function works on this batch of {call.size}, but not on a batch of another size, and perex calls it on "
+        f"a batch of one. {LABELS} {_likely_labels(call)}"
+        "If the batch size is written into the function, take it from the data instead. A bare .squeeze() drops the "
+        f"axis of a batch of one. {ONE_EXAMPLE}"
+    )
+
+
+def _batch_axes(shape: tuple[int, ...], alone: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """The axes of length 1 that a batch of one has in place of the batch. None are left after a bare `.squeeze()`."""
+    pairs = zip(shape, alone, strict=True) if len(shape) == len(alone) else ()
+    return tuple(axis for axis, pair in enumerate(pairs) if pair == (size, 1))
+
+
+def _check_output(shape: tuple[int, ...], batch: tuple[int, tuple[int, ...]] | None, is_loss: bool) -> None:
+    """`batch` is its size, and the shape for a batch of one."""
+    names = list(map(str, shape))
+    if batch:
+        size, alone = batch
+        is_squeezed = len(alone) < len(shape) and shape[0] == size
+        axes = (0,) if is_squeezed else _batch_axes(shape, alone, size)
+        names = ["B" if axis in axes else name for axis, name in enumerate(names)]
+    returned = f"The function returned shape [{', '.join(names)}] for {'a batch of B' if batch else 'one example'}"
+    if is_loss and [n for n in names if n != "1"] not in ([], ["B"]):
         raise ValueError(
             f"{returned}, but a loss is a scalar or one value for each example. Sum or average over the other "
-            f"axes, or use perex.jacobian for the gradient of each output. {_ONE_EXAMPLE if batched else _LABELS}"
+            f"axes, or use perex.jacobian for the gradient of each output. {ONE_EXAMPLE if batch else LABELS}"
         )
-    if not is_loss and batched and (shape[:1] != ["B"] or out.shape[1:] != other.shape[1:]):
-        raise ValueError(f"{returned}, but this transform needs [B, ...], one output for each. {_ONE_EXAMPLE}")
+    if not is_loss and batch and (names[:1] != ["B"] or (shape[1:] != batch[1][1:] and shape[1:] != batch[1])):
+        raise ValueError(f"{returned}, but this transform needs [B, ...], one output for each. {ONE_EXAMPLE}")

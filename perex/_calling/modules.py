@@ -22,6 +22,13 @@ def is_diff_state(x: Any) -> bool:
     return _nnx() is not None and isinstance(x, _nnx().DiffState)
 
 
+def bare_variables(tree: Any) -> list[Any]:
+    """The variables that are in no module and no `State`. A function may assign to them as to a module's."""
+    nnx = _nnx()
+    holders = (nnx.Pytree, nnx.State, nnx.Variable) if nnx else ()
+    return list(filter(_is_variable, jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, holders)))) if nnx else []
+
+
 def _is_variable(x: Any) -> bool:
     return isinstance(x, _nnx().Variable)
 
@@ -44,8 +51,11 @@ class Modules:
         return isinstance(self.owners[index], _nnx().RngCount)
 
     def select(self, argument: Any, entry: Any) -> tuple[list[int], Any]:
-        """The leaves that an entry of `argnums` differentiates, and their structure as an `nnx.State`."""
-        state = _nnx().state(argument, entry.filter if is_diff_state(entry) else _nnx().Param)
+        """The leaves that an entry of `argnums` differentiates, and the structure that `nnx.grad` gives them."""
+        if is_diff_state(entry) or _nnx().set_graph_mode.current_value():
+            state = _nnx().state(argument, entry.filter if is_diff_state(entry) else _nnx().Param)
+        else:
+            state = argument
         places: dict[int, list[int]] = {}
         for index, owner in enumerate(self.owners):
             places.setdefault(id(owner), []).append(index)

@@ -1,6 +1,6 @@
 """Traces one example's gradient, and runs a job over the batch in microbatches."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,13 +12,17 @@ from perex._calling.arguments import Structure
 from perex._calling.batch import split_key
 from perex._calling.call import Call, abstract, check_real
 from perex._calling.job import Gradients, Job
+from perex._calling.messages import collective_refusal
 from perex._calling.sizes import sizes
 from perex._chunks import scan_chunks
 from perex._forms.factored import Factored, split_examples
+from perex._independence.collectives import across_devices
 from perex._mesh import vary
 from perex._numerics import PyTree, first_where, is_key, keep, leading
-from perex._tracing.compat import opened
+from perex._tracing.compat import named_axes, opened
 from perex._tracing.fingerprint import fingerprint
+from perex._tracing.forwarding import origins
+from perex._tracing.graph import inline
 from perex._tracing.program import Program, constants, without_constants
 
 
@@ -52,7 +56,7 @@ class Plan:
         how, slots = call.how, call.slots
         places = [i for i, slot in enumerate(slots) if slot.differentiated]
 
-        def example(values: list[Array], key: Array | None, seed: Array) -> Any:
+        def example(values: list[Array], key: Array | None, seed: Array, unchanged: Collection[int] = ()) -> Any:
             def f(primals: list[Array]) -> Any:
                 swapped = dict(zip(places, primals, strict=True))
                 xs = [swapped.get(i, x) for i, x in enumerate(values)]
@@ -63,14 +67,17 @@ class Plan:
                     error.add_note("perex calls the function on a batch of one. A bare .squeeze() drops that axis.")
                     raise
                 check_real(out)
-                shape = () if job.is_loss else out.shape[how.keep_batch_dim :]
-                return out.reshape(shape), (aux, state)
+                shape = () if job.is_loss else out.shape[how.keep_batch_dim and out.shape[:1] == (1,) :]
+                return out.reshape(shape), (aux, {i: x for i, x in state.items() if i not in unchanged})
 
             return job.differentiate(f, [values[i] for i in places], seed, key)
 
         key_type = None if key is None else abstract(jax.typeof(key), key.shape, call.manual_axes)
         seed_type = abstract(jax.typeof(jnp.int32(0)), (), call.manual_axes)
-        jaxpr, types = call.trace(example, [call.type_of(slot, None) for slot in slots], key_type, seed_type)
+        arguments = [call.type_of(slot, None) for slot in slots], key_type, seed_type
+        jaxpr, types = call.trace(example, *arguments)
+        if unchanged := _handed_back(call, jaxpr, sorted(types[1][1][1])):
+            jaxpr, types = call.trace(lambda *xs: example(*xs, unchanged), *arguments)
         gradients, (output, (aux, state)) = types
         roles = ["shared"] * len(opened(jaxpr)[1])
         roles += ["key" if s.is_key else "batch" if s.batched else "shared" for s in slots] + ["key"] * (
@@ -87,6 +94,15 @@ class Plan:
         )  # fmt: skip
         return plan, constants(jaxpr)
 
+    def check_collectives(self) -> None:
+        """Refuses a function that sends the data of examples to other devices."""
+        if not self.jaxpr.effects and not jax.sharding.get_abstract_mesh().manual_axes:
+            return
+        graph = inline(self.jaxpr, constants_as_inputs=True)
+        own = [v for v, role in zip(graph.inputs, self.roles, strict=False) if role == "batch"]
+        if step := across_devices(graph, own, graph.outputs[: len(self.types[0]) + 1], self.axis_name):
+            raise collective_refusal(step, ", ".join(map(repr, named_axes(step))))
+
     def program(self) -> Program:
         batched = [role != "shared" for role in self.roles]
         return Program.of(self.jaxpr, batched, len(self.types[0]), (self.axis_name, self.size or 1))
@@ -102,7 +118,7 @@ class Plan:
         job, program = self.job, self.program()
         gradient_types, output, _ = self.types
         size, seeds_at_once = self.sizes(program)
-        arrays = [vary(jnp.asarray(x), self.manual_axes) for x in arrays]
+        arrays = [x if isinstance(x, jax.Ref) else vary(jnp.asarray(x), self.manual_axes) for x in arrays]
         own = {
             i: x if role == "batch" else split_key(x, self.size)
             for i, (x, role) in enumerate(zip(arrays, self.roles, strict=True))
@@ -110,6 +126,8 @@ class Plan:
         }
         if not self.size:
             own, mask = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), own), jnp.zeros(1, bool)
+        elif mask is not None:
+            own = {i: _with_stand_in(x, mask) for i, x in own.items()}
         marks = jax.tree.map(lambda v: v in program.seeded, program.terms)
         by_seed = [Factored(False, t, g.shape, g.dtype) for t, g in zip(marks, gradient_types, strict=True)]  # type: ignore[arg-type]
         total = jnp.int32(self.size) if mask is None else mask.sum(dtype=jnp.int32)
@@ -120,8 +138,6 @@ class Plan:
             nonlocal rebuild
             own, mask = chunk
             count = len(jax.tree.leaves(own)[0])
-            if mask is not None:
-                own = {i: _with_stand_in(x, mask) for i, x in own.items()}
             mask = real if mask is None else mask if real is None else mask & real
             valid = jnp.ones(count, bool) if mask is None else mask
             pull, outputs = self._forward(program, prepared, [own[i] for i in sorted(own)], count)
@@ -160,6 +176,17 @@ class Plan:
                 "differs between examples, so no one value can be stored. Return it with has_aux=True, or average "
                 "it with a collective and pass axis_name."
             ) from None
+
+
+def _handed_back(call: Call, jaxpr: Any, assigned: list[int]) -> set[int]:
+    """Of the module state that was assigned to, and so ends the jaxpr's outputs, what only got its own value back."""
+    modules = call.arguments.modules
+    if modules is None or all(map(modules.is_stream_count, assigned)):
+        return set()
+    graph = inline(jaxpr, rules_too=True)
+    sources, inputs = origins(graph), dict(zip(call.slots, graph.inputs, strict=False))
+    outputs = zip(assigned, graph.outputs[-len(assigned) :], strict=True)
+    return {i for i, v in outputs if v in sources and sources[v] is inputs.get(call.arguments.module_slots[i])}
 
 
 def _with_stand_in(x: Array, mask: Array) -> Array:

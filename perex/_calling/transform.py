@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._calling.call import Call, Convention
-from perex._calling.checks import check
+from perex._calling.checks import Checked, check
 from perex._calling.job import Job
 from perex._calling.plan import Plan
+from perex._forms.factored import is_factored
+from perex._forms.provenance import Source, remember
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, usual_promotion
 from perex._tracing.staging import run_tuned
@@ -21,7 +24,7 @@ from perex._tracing.staging import run_tuned
 _run_cached = jax.jit(lambda plan, *xs: plan.run(*xs), static_argnums=0)
 
 # For each function, the plans that passed `check`, so that un-jitted calls check once.
-_CHECKED: WeakKeyDictionary[Any, dict[int, list[tuple[int, ...]]]] = WeakKeyDictionary()
+_CHECKED: WeakKeyDictionary[Any, dict[int, Checked]] = WeakKeyDictionary()
 
 
 @usual_promotion
@@ -43,15 +46,16 @@ class Engine:
         self.how, self.job = how, job
         self._checked = _CHECKED.setdefault(how.fun, {}) if isinstance(how.fun, FunctionType) else {}
 
-    def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[Any], list[tuple[int, ...]]]:
-        """The plan, the arrays that the function closes over, and the batch axes of each leaf of the aux."""
+    def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[Any], Checked]:
+        """The plan, the arrays that the function closes over, and what checking the function found."""
         try:
             plan, constants = Plan.of(call, self.job, key)
         except Exception:
             check(call, is_loss=self.job.is_loss)  # usually knows the cause
             raise
-        seen = hash((plan, self.how.keep_batch_dim, call.arguments.settings()))
+        seen = hash((plan, self.how.keep_batch_dim, self.how.assume_independent, call.arguments.settings()))
         if seen not in self._checked:
+            plan.check_collectives()
             self._checked[seen] = check(call, is_loss=self.job.is_loss)
         return plan, constants, self._checked[seen]
 
@@ -65,19 +69,34 @@ class Engine:
     ) -> tuple[PyTree, Array, PyTree]:
         """Returns the job's result, and each example's output and aux."""
         call = Call(self.how, args, kwargs, unbatched)
+        sources: list[Source] = []
 
         @with_automatic_axes
         def run(arrays: list[Any], mask: Array | None, operands: PyTree, key: Array | None) -> Any:
-            plan, constants, aux_axes = self.plan(call, key)
+            plan, constants, checked = self.plan(call, key)
             arrays = [*constants, *arrays, *([] if key is None else [key])]
             result, values, aux, state = compiled(plan, arrays, mask, operands)
-            aux = [jnp.squeeze(x, [i + 1 for i in axes]) for x, axes in zip(aux, aux_axes, strict=True)]
+            aux = [jnp.squeeze(x, [i + 1 for i in axes]) for x, axes in zip(aux, checked.aux_axes, strict=True)]
             changes = {i: x for (i, _), x in zip(plan.state, state, strict=True)}
+            sources.append(Source(checked.pooling, self.how.axis_name is not None))
             return result, values, jax.tree.structure(plan.types[2]).unflatten(aux), changes
 
         result, values, aux, changes = run([slot.value for slot in call.slots], call.mask, operands, key)
         call.arguments.update(changes)
-        return result, values, aux
+        return _labelled(result, sources[0]) if self.job.keeps else result, values, aux
+
+
+def _labelled(gradients: PyTree, source: Source) -> PyTree:
+    """Lets the optimizers see what kind of loss the gradients are of."""
+
+    def label(x: Any) -> Any:
+        if is_factored(x):
+            return replace(x, source=source)
+        if source != Source():
+            remember(x, source)
+        return x
+
+    return jax.tree.map(label, gradients, is_leaf=is_factored)
 
 
 def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], **attributes: Any) -> Callable[..., Any]:

@@ -106,6 +106,10 @@ class Form(ABC):
         """`along`, for an edit that only changes the order of the entries."""
         return self.along(role, edit)
 
+    def without(self, rows: Array, columns: Array) -> Self:
+        """Zeroes the factors of the columns, [N], and of the rows, [M], as far as the form has them."""
+        return replace(self, right=jnp.where(columns, 0, self.right))
+
     def times(self, scale: Array) -> Self:
         """Multiplies by a scalar, or by one number for each matrix, [K, 1, 1]."""
         return replace(self, right=widen(self.right) * scale)

@@ -15,11 +15,13 @@ from jax.lax import Precision
 from perex._chunks import chunk_size, scan_chunks
 from perex._display import Summary, format_bytes
 from perex._forms.base import Form, higher, static
+from perex._forms.canary import canary, is_intact
 from perex._forms.layout import Shape
+from perex._forms.provenance import Source
 from perex._forms.sealed import Seal
 from perex._forms.sums import Terms, materialise, notes
 from perex._forms.term import Term
-from perex._numerics import PyTree, keep, leading, wide_dtype, widen
+from perex._numerics import PyTree, keep, leading, toward_zero, wide_dtype, widen
 from perex._routines.reductions import FEW
 from perex._tuning import current, without_rounding
 
@@ -79,15 +81,17 @@ class Factored(Summary):
     leaf_shape: Shape = static()
     dtype: Any = static()
     deferred: Deferred | None = None
+    canary: Array | None = None  # while users hold it; see canary.py
+    source: Source = static(default=Source())
 
     @classmethod
     def build(cls, terms: Terms, valid: Array, leaf_shape: Shape, dtype: Any) -> Self:
         return cls(_SEAL.close(valid), terms, leaf_shape, jnp.dtype(dtype))
 
     @classmethod
-    def of(cls, x: Array) -> Self:
+    def of(cls, x: Array, valid: Array | None = None) -> Self:
         terms = (jax.vmap(Term.of)(x),) if math.prod(x.shape[1:]) else ()
-        return cls.build(terms, jnp.ones(len(x), bool), x.shape[1:], x.dtype)
+        return cls.build(terms, jnp.ones(len(x), bool) if valid is None else valid, x.shape[1:], x.dtype)
 
     @property
     def shape(self) -> Shape:
@@ -135,7 +139,21 @@ class Factored(Summary):
 
     def dense(self) -> Array:
         """The gradients as an array."""
-        return (self.stored() if self.dtype == jnp.bfloat16 else self.wide()).astype(self.dtype)
+        leaf, intact = self.unguarded()
+        found = leaf.stored() if self.dtype == jnp.bfloat16 else leaf.wide()
+        is_clipped = self.deferred is not None and self.deferred.scale is not None
+        found = toward_zero(found, self.dtype) if is_clipped else found.astype(self.dtype)
+        return found if intact is True else jnp.where(intact, found, jnp.nan)
+
+    def guarded(self) -> Self:
+        """Ready to hand to a user."""
+        return replace(self, canary=canary(self.shape[0], bool(split_examples(self.terms)[1])))
+
+    def unguarded(self) -> tuple[Self, Array | bool]:
+        """The leaf as statistics take it, and whether its arrays are still those that `guarded` handed out."""
+        if self.canary is None or self.sealed.ndim != 1:
+            return self, True
+        return replace(self, canary=None), is_intact(self.canary, self.shape[0], bool(split_examples(self.terms)[1]))
 
     def wide(self) -> Array:
         return self._multiplied_out(stored=False)
@@ -264,6 +282,10 @@ def scan_examples(
         return fun(part if real is None else jax.tree.map(lambda x: x.masked(real), part, is_leaf=is_factored))
 
     return scan_chunks(chunk, own, size, **merging)
+
+
+def guarded(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.guarded() if is_factored(x) else x, tree, is_leaf=is_factored)
 
 
 def is_factored(x: Any) -> bool:

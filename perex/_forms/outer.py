@@ -128,6 +128,10 @@ class Outer(Form):
         sides = (self.left, self.width() - n), (self.right, n)
         return sum(summing_error(x.dtype, self.precision, length) for x, length in sides)
 
+    def without(self, rows: Array, columns: Array) -> Self:
+        form = super().without(rows, columns)
+        return replace(form, left=jnp.where(rows, 0, self.left)) if self.left.ndim == 3 else form
+
     def real(self) -> Self:
         imaginary = replace(self, left=self.left.imag, right=-self.right.imag)
         return replace(self, left=self.left.real, right=self.right.real).join([imaginary])

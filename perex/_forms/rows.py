@@ -67,6 +67,9 @@ class Rows(Form):
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         return rows(self.ids)
 
+    def without(self, rows: Array, columns: Array) -> Self:
+        return replace(self, right=jnp.where(rows.at[self.ids].get(mode="clip")[..., None] | columns, 0, self.right))
+
     def renumbered(self, old: range, new: range, height: int) -> Self:
         """Moves the rows `old` to `new` in a table of `height`, and drops the others."""
         number, rest = jnp.divmod(self.ids - old.start, old.step)

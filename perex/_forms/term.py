@@ -190,6 +190,14 @@ class Term:
         x = jnp.broadcast_to(x, self.layout.block)
         return replace(self, shared=x if self.shared is None else widen(x) * widen(self.shared))
 
+    def selected(self, mask: Array) -> "Term":
+        """Keeps the entries where a shared `mask` is True. Unlike a product, this discards a NaN in the others."""
+        mask, term = jnp.broadcast_to(mask, self.layout.shape), self
+        if not isinstance(self.form, Shared) and self.layout.size("k") == 1:
+            core = self.layout.to_core(self.layout.crop(mask))[0]
+            term = self.edited(lambda form: form.without(~core.any(1), ~core.any(0)))
+        return term.multiply(mask.astype(jnp.float32), shared=True)
+
     def matmul(self, axis: int, matrix: Array, precision: Precision) -> "Term":
         """Contracts one axis with the first of `matrix`, whose second takes its place."""
         role, at = self.layout.role_of([axis]), axis - len(self.layout.shape)

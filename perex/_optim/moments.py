@@ -8,8 +8,16 @@ import optax
 from jax import Array
 
 from perex._numerics import PyTree, abs2, wide_dtype
-from perex._optim.common import check_per_example, in_own_dtype, rank_record
-from perex._stats.moments import moments
+from perex._optim.common import Shapes, in_own_dtype, rank_record, sources
+from perex._stats.weighted import moments
+
+_NEEDS_WEIGHTS = {
+    "count": "The loss is a sum over a count, such as a mean over tokens, so the plain mean of the examples' gradients "
+    "is not the gradient of the batch. Pass each example's count, as in update(grads, state, params, "
+    "weights=mask.sum(1)). Or divide each example's sum by a number that you compute before the call.",
+    "function": "The loss is a function of a sum over the examples, such as a root, so the mean of their gradients is "
+    "not the gradient of the batch. Return the sum or mean itself, or pass weights= to say what each example counts.",
+}
 
 
 class WithMomentsState(NamedTuple):
@@ -29,16 +37,18 @@ class WithMomentsState(NamedTuple):
 def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> optax.GradientTransformationExtraArgs:
     """Gives `tx` the mean gradient, and keeps `variance`, `snr` and `noise_scale` in its state.
 
-    Its updates are the tree from `factored_grad` or `per_example_grad`.
+    Its updates are the tree from `factored_grad` or `per_example_grad`. If the loss is a mean over tokens, pass each
+    example's number of them to `update` as `weights=`, so that the step is that of `jax.grad`.
 
     Args:
         decay: How much of each running average a step keeps.
     """
     if not 0 <= decay < 1:
         raise ValueError(f"decay must be in [0, 1); got {decay!r}.")
-    inner = optax.with_extra_args_support(tx)
+    inner, shapes = optax.with_extra_args_support(tx), Shapes("with_moments")
 
     def init(params: PyTree) -> WithMomentsState:
+        shapes.note(params)
         mean = jax.tree.map(lambda x: jnp.zeros_like(x, wide_dtype(jnp.result_type(x))), params)
         dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(mean))).dtype
         return WithMomentsState(
@@ -47,10 +57,12 @@ def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> op
         )  # fmt: skip
 
     def update(
-        updates: PyTree, state: WithMomentsState, params: PyTree = None, **extra: Any
+        updates: PyTree, state: WithMomentsState, params: PyTree = None, *, weights: Array | None = None, **extra: Any
     ) -> tuple[PyTree, WithMomentsState]:
-        check_per_example(updates, state.rank, "with_moments")
-        batch = moments(updates)
+        shapes.check(updates, state.rank, params)
+        if weights is None and (poolings := {source.pooling for source in sources(updates)} - {"sum"}):
+            raise ValueError(_NEEDS_WEIGHTS[min(poolings)])
+        batch = moments(updates, weights)
         step, inner_state = inner.update(in_own_dtype(batch.mean, updates), state.inner, params, **extra)
         counted = batch.count > 1
         count = state.count + counted.astype(jnp.int32)

@@ -7,10 +7,17 @@ import optax
 from jax import Array
 
 from perex._numerics import PyTree, check_number
-from perex._optim.common import check_per_example, in_own_dtype, rank_record
+from perex._optim.common import Shapes, in_own_dtype, rank_record
 from perex._stats import basic
 from perex._stats.covariance import covariance
 from perex._stats.trees import flatten_deferred
+
+_REAL_AND_COMPLEX = (
+    "natural_gradient got real parameters together with complex ones, or with complex weights. The solve would treat "
+    "them as complex, and a real part alone is not the solution. Store complex parameters as real and imaginary parts. "
+    "For a complex log ψ of real parameters, give its real and its imaginary part as separate examples, with the real "
+    "and the imaginary parts of the weights. The manual's page on Flax and Optax shows how."
+)
 
 
 class NaturalGradientState(NamedTuple):
@@ -35,17 +42,23 @@ def natural_gradient(
     if not callable(damping):
         check_number("damping", damping, positive=True)
 
+    shapes = Shapes("natural_gradient")
+
     def init(params: PyTree) -> NaturalGradientState:
+        shapes.note(params)
         return NaturalGradientState(jnp.zeros((), jnp.int32), rank_record(params))
 
     def update(
         updates: PyTree, state: NaturalGradientState, params: PyTree = None, *, weights: Array | None = None, **_: Any
     ) -> tuple[PyTree, NaturalGradientState]:
-        check_per_example(updates, state.rank, "natural_gradient")
+        shapes.check(updates, state.rank, params)
         shift = damping(state.count) if callable(damping) else damping
         matrix, size = covariance(updates, centered=centered), flatten_deferred(updates)[0][0].shape[0]
         if weights is not None and jnp.shape(weights) != (size,):
             raise ValueError(f"weights must have shape ({size},), one for each example; got {jnp.shape(weights)}.")
+        kinds = {jnp.issubdtype(leaf.dtype, jnp.complexfloating) for leaf in flatten_deferred(updates)[0]}
+        if False in kinds and (True in kinds or (weights is not None and jnp.iscomplexobj(weights))):
+            raise ValueError(_REAL_AND_COMPLEX)
         if weights is None and centered:
             step = matrix.solve(basic.mean(updates), shift)
         else:

@@ -1,31 +1,46 @@
 """Differentially private SGD."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
 from perex._chunks import add
+from perex._display import path_keys
+from perex._mesh import manual_axes
 from perex._numerics import PyTree, check_count, check_number, is_key, wide_dtype
-from perex._optim.common import check_per_example, in_own_dtype, rank_record
-from perex._stats import basic, clipping
+from perex._optim.common import Shapes, in_own_dtype, rank_record, sources
+from perex._optim.noise import advance, fingerprint, noise, seed_data
+from perex._stats import clipping
 
 
 class PrivateState(NamedTuple):
-    key: Array  # raw key data, which every checkpoint format can hold
+    key: Array  # raw key data, which every checkpoint format can hold; it moves on at every call
     count: Array  # type: ignore[assignment]  # the calls so far
     pending: PyTree  # the clipped sum of an unfinished logical batch; None without accumulation
     rank: Array
     inner: optax.OptState
 
 
-def _noise(key: Array, like: Array) -> Array:
-    """Unit variance in each real coordinate; a complex normal has half in each."""
-    return jax.random.normal(key, like.shape, like.dtype) * (math.sqrt(2) if jnp.iscomplexobj(like) else 1)
+def _check_devices(updates: PyTree, axis_name: Any) -> None:
+    """Inside `shard_map`, the sum must run over just the axes along which the examples differ."""
+    mesh, told = jax.sharding.get_abstract_mesh(), set(axis_name if isinstance(axis_name, tuple) else (axis_name,))
+    varying = manual_axes(map(jax.typeof, jax.tree.leaves(updates)))
+    for axis in (axis for axis in mesh.manual_axes if mesh.shape[axis] > 1):
+        is_tracked = bool(manual_axes([jax.typeof(jax.lax.axis_index(axis))]))  # check_vma is on
+        if axis not in told and (axis in varying or not is_tracked):
+            raise ValueError(
+                f"perex.optim.private runs inside shard_map over the axis {axis!r}, but was not told of it. Each device "
+                "would add the same noise to its own sum, and their difference would have none. If the batch is split "
+                f"over it, pass axis_name={axis!r}. Otherwise, call the optimizer outside shard_map."
+            )
+        if axis in told and is_tracked and axis not in varying:
+            raise ValueError(
+                f"perex.optim.private has axis_name={axis_name!r}, but every device along {axis!r} has the same examples, "
+                "so each would count several times. Split the batch over that axis, or leave it out of axis_name."
+            )
 
 
 def private(
@@ -48,9 +63,10 @@ def private(
         noise_multiplier: The noise's standard deviation, divided by the bound on one example's
             norm: `max_norm`, or the root of the sum of its squares.
         expected_batch_size: The mean size of a logical batch. The true size is private.
-        key: Seeds the noise, so keep it and the optimizer's state secret.
+        key: A key, or an int of any size such as `secrets.randbits(64)`. Keep it and the optimizer's state secret.
         accumulation_steps: How many calls make one logical batch. All but the last return zero
-            updates; the last adds noise once and steps `tx`.
+            updates; the last adds noise once and steps `tx`. Put the whole optimizer in `tx`: one that is chained
+            after this would step on every call.
         axis_name: Inside `shard_map`, the mesh axis over which the batch is split.
     """
     for limit in jax.tree.leaves(max_norm) or [None]:
@@ -58,31 +74,38 @@ def private(
     check_number("noise_multiplier", noise_multiplier)
     check_number("expected_batch_size", expected_batch_size, positive=True)
     check_count("accumulation_steps", accumulation_steps)
-    seed = jax.random.key(key) if isinstance(key, (int, np.integer)) else key
-    seed = seed if is_key(seed) else jax.random.wrap_key_data(seed)
-    inner = optax.with_extra_args_support(tx)
+    seed, inner, shapes = seed_data(key), optax.with_extra_args_support(tx), Shapes("private")
 
     def init(params: PyTree) -> PrivateState:
+        shapes.note(params)
         pending = None
         if accumulation_steps > 1:
             pending = jax.tree.map(lambda x: jnp.zeros_like(x, wide_dtype(jnp.result_type(x))), params)
-        data = jnp.array(jax.random.key_data(seed))
-        return PrivateState(data, jnp.zeros((), jnp.int32), pending, rank_record(params), inner.init(params))
+        return PrivateState(jnp.array(seed), jnp.zeros((), jnp.int32), pending, rank_record(params), inner.init(params))
 
     def update(
         updates: PyTree, state: PrivateState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PrivateState]:
-        check_per_example(updates, state.rank, "private")
-        clipped = basic.sum(clipping.clip(updates, max_norm))
-        clipped = clipped if axis_name is None else jax.lax.psum(clipped, axis_name)
-        count = state.count + 1
+        shapes.check(updates, state.rank, params)
+        if any(source.interacts for source in sources(updates)):
+            raise ValueError(
+                "These gradients come from a transform with axis_name, under which one example changes those of the "
+                "others, so clipping bounds nothing. Use layers that treat examples separately, such as GroupNorm."
+            )
+        _check_devices(updates, axis_name)
+        clipped, start = clipping.clipped_sum(updates, max_norm), fingerprint(params)
+        if axis_name is not None:
+            clipped, start = jax.lax.psum(clipped, axis_name), jax.lax.pmax(start, axis_name)
+        for_noise, data = advance(jnp.asarray(state.key), jnp.asarray(state.count), seed, start)
+        count, state = state.count + 1, state._replace(key=data)
 
         def release(sums: PyTree) -> tuple[PyTree, optax.OptState]:
-            leaves = jax.tree.leaves(sums)
-            stream = jax.random.wrap_key_data(state.key, impl=jax.random.key_impl(seed))
-            keys = jax.random.split(jax.random.fold_in(stream, count), len(leaves))
-            scale = noise_multiplier * sum(limit**2 for limit in jax.tree.leaves(max_norm)) ** 0.5
-            noisy = [(x + scale * _noise(k, x)) / expected_batch_size for x, k in zip(leaves, keys, strict=True)]
+            # In floating point, where an integer's square cannot wrap round, nor a 16-bit one's lose digits.
+            limits = jnp.stack([jnp.asarray(limit, float) for limit in jax.tree.leaves(max_norm)])
+            largest = jnp.maximum(limits.max(), jnp.finfo(limits.dtype).tiny)
+            deviation, noisy = jnp.asarray(noise_multiplier, float) * largest * jnp.linalg.norm(limits / largest), []
+            for path, x in jax.tree.leaves_with_path(sums):
+                noisy.append((x + deviation.astype(x.dtype) * noise(for_noise, repr(path_keys(path)), x)) / expected_batch_size)
             return inner.update(in_own_dtype(noisy, updates), state.inner, params, **extra)
 
         if accumulation_steps == 1:

@@ -1,5 +1,6 @@
 """Sums the rows of repeated ids, in a fixed order."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -31,7 +32,7 @@ def sum_duplicates_in_place(ids: Array, rows: Array, height: int, precision: lax
 
 def places_among_distinct(ids: Array, height: int) -> Array:
     """Numbers the distinct ids in order of first use. The id `height` gets min(len(ids), height)."""
-    first = _first_uses_by_hashing(ids) if current().hashes_ids else _first_uses_by_sorting(ids)
+    first = _first_uses_by_hashing(ids[None])[0] if current().hashes_ids else _first_uses_by_sorting(ids)
     is_new = (first == jnp.arange(len(ids), dtype=jnp.int32)) & (ids < height)
     return jnp.where(ids < height, jnp.cumsum(is_new, dtype=jnp.int32)[first] - 1, min(len(ids), height))
 
@@ -60,19 +61,30 @@ def _first_uses_by_sorting(ids: Array) -> Array:
     return places.at[order].set(order[run_starts], unique_indices=True)
 
 
+@jax.custom_batching.custom_vmap
 def _first_uses_by_hashing(ids: Array) -> Array:
-    """The same. On a CPU, hashing is several times quicker than a sort.
+    """The same, for each row of `ids`. On a CPU, hashing is several times quicker than a sort.
 
     The first place in each bucket settles its id. Ids that collided with it try again with another hash.
     """
-    n = len(ids)
+    n = ids.shape[1]
     places, buckets = jnp.arange(n, dtype=jnp.int32), 1 << (4 * n).bit_length()
 
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        salt, first = state
+    def of_row(salt: Array, ids: Array, first: Array) -> Array:
         bucket = (mix_bits(ids.astype(jnp.uint32) ^ salt) & (buckets - 1)).astype(jnp.int32)
         table = jnp.full(buckets, n - 1, jnp.int32).at[jnp.where(first < 0, bucket, buckets)].min(places, mode="drop")
         winner = table[bucket]
-        return mix_bits(salt + 1), jnp.where((first < 0) & (ids[winner] == ids), winner, first)
+        return jnp.where((first < 0) & (ids[winner] == ids), winner, first)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        salt, first = state
+        found = of_row(salt, ids[0], first[0])[None] if len(ids) == 1 else jax.vmap(of_row, (None, 0, 0))(salt, ids, first)
+        return mix_bits(salt + 1), found
 
     return lax.while_loop(lambda state: (state[1] < 0).any(), attempt, (jnp.uint32(0), jnp.full_like(ids, -1)))[1]
+
+
+@_first_uses_by_hashing.def_vmap
+def _as_more_rows(size: int, is_mapped: list[bool], ids: Array) -> tuple[Array, bool]:
+    """One loop serves all rows. `checkify` cannot go through a loop that is mapped."""
+    return _first_uses_by_hashing(ids.reshape(size * ids.shape[1], ids.shape[2])).reshape(ids.shape), True

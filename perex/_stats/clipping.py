@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jax import Array, lax
 
 from perex._display import path_keys
 from perex._forms.factored import Deferred, Factored, is_factored
-from perex._numerics import PyTree, check_number, safe_sqrt
-from perex._stats.norms import squared_norms
+from perex._numerics import PyTree, check_number
+from perex._stats import basic
+from perex._stats.basic import as_array
+from perex._stats.norms import measure
 from perex._stats.trees import flatten_deferred, statistic
 
 
@@ -41,16 +44,14 @@ def _consolidated(leaf: Factored) -> Factored:
     return replace(leaf.raw().edited(lambda form: form.consolidated()), deferred=leaf.deferred)
 
 
-@statistic
-def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
+def _clip_factored(g: PyTree, max_norm: PyTree) -> PyTree:
     leaves, structure = flatten_deferred(g)
     leaves, groups = list(map(_consolidated, leaves)), _groups(g, max_norm)
     # The bound is on the factors exactly as a sum will read them, not on what they were rounded from.
-    as_read = [replace(leaf.raw().rounded(), deferred=leaf.deferred) for leaf in leaves]
-    squares = squared_norms([[as_read[i] for i in indices] for _, indices in groups])
-    finite = jnp.isfinite(squares.bound).all(0)
-    limits = jnp.stack([jnp.asarray(limit, squares.bound.dtype) for limit, _ in groups])[:, None]
-    sizes = safe_sqrt(jnp.where(finite, squares.bound, 0))
+    norms = measure([[leaves[i] for i in indices] for _, indices in groups], as_summed=True)
+    finite = jnp.isfinite(norms.bound).all(0)
+    limits = jnp.stack([jnp.asarray(limit, norms.bound.dtype) for limit, _ in groups])[:, None]
+    sizes = jnp.where(finite, norms.bound, 0)
     over = sizes > limits
     # XLA copies cheap arithmetic into every kernel that uses it, but not a division. So all that the
     # leaves need comes out of one, and a negative scale marks an example that is not finite.
@@ -59,12 +60,25 @@ def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
     for group, (scale, (_, indices)) in enumerate(zip(scales, groups, strict=True)):
         for i in indices:
             old = leaves[i].deferred
-            allowed = lax.stop_gradient(squares.by_leaf.get(as_read[i], 0) * scale * scale)
+            allowed = lax.stop_gradient(norms.squares_by_leaf.get(leaves[i], 0) * scale * scale)
             leaves[i] = replace(
                 leaves[i], deferred=Deferred(finite & old.kept if old else finite, scale, allowed, group)
             )
-    originals = structure.flatten_up_to(g)
-    return structure.unflatten(x if is_factored(old) else x.wide() for x, old in zip(leaves, originals, strict=True))
+    return structure.unflatten(leaves)
+
+
+@statistic
+def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
+    def like(old: Any, leaf: Factored) -> Any:
+        return leaf if is_factored(old) else as_array(leaf)
+
+    return jax.tree.map(like, g, _clip_factored(g, max_norm), is_leaf=is_factored)
+
+
+@statistic
+def clipped_sum(g: PyTree, max_norm: PyTree) -> PyTree:
+    """Σᵢ clip(gᵢ), in float32 or wider."""
+    return basic.sum(_clip_factored(g, max_norm))
 
 
 def clip(g: PyTree, max_norm: PyTree) -> PyTree:

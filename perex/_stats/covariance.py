@@ -33,6 +33,11 @@ def _truncation(leaf: Factored) -> float:
     return max(errors, default=0.0) / 2
 
 
+def _noise(leaves: list[Factored], gram: Array) -> Array:
+    """How far rounding may have moved the eigenvalues of a Gram matrix."""
+    return (2 * float(jnp.finfo(gram.dtype).eps) + max(map(_truncation, leaves))) * jnp.abs(gram).sum(1).max()
+
+
 def _size(g: PyTree) -> int:
     return sum(math.prod(leaf.leaf_shape) for leaf in flatten_deferred(g)[0])
 
@@ -124,16 +129,17 @@ class Covariance(CrossCovariance):
         leaves, structure = flatten(self.left)
         return structure.unflatten(mean_of_squares(leaf, self.count) for leaf in leaves)
 
-    def _span(self) -> "_Span":
+    def _gram(self) -> tuple[list[Factored], Array]:
+        """Gradients with this covariance, and their Gram matrix over B. It is not centred yet."""
         leaves = flatten(self.left)[0]
         leaves = [shifted(leaf) for leaf in leaves] if self.centered else leaves
+        return leaves, gram_of_leaves(leaves, leaves) / jnp.maximum(self.count, 1)
+
+    def _span(self, leaves: list[Factored], gram: Array) -> "_Span":
         n = jnp.maximum(self.count, 1)
-        gram = gram_of_leaves(leaves, leaves) / n
-        largest = jnp.abs(gram).sum(1).max()
         values, vectors = jnp.linalg.eigh(self._weights(self._weights(gram).T).T)
         values, vectors = values[::-1], vectors[:, ::-1]
-        noise = 2 * float(jnp.finfo(values.dtype).eps) + max(map(_truncation, leaves))
-        real = values > noise * largest
+        real = values > _noise(leaves, gram)
         scale = jnp.where(real, jax.lax.rsqrt(jnp.where(real, values, 1) * n), 0)
         return _Span(leaves, jnp.where(real, values, 0), self._weights(vectors) * scale)
 
@@ -146,7 +152,7 @@ class Covariance(CrossCovariance):
     @without_rounding()
     def _solve(self, v: PyTree, damping: float | Array) -> PyTree:
         leaves, structure = flatten(self.left)
-        span = self._span()
+        span = self._span(*self._gram())
         # The part of v outside the span is divided by the damping, so project twice to leave nothing else in it.
         rest, inside = like_params(v, leaves, structure), jnp.zeros_like(span.values)
         for _ in range(2):
@@ -161,9 +167,23 @@ class Covariance(CrossCovariance):
     @without_rounding()
     def solve_weighted(self, weights: Array, damping: Array) -> PyTree:
         """`solve` for v = (1/B) Σ wᵢ gᵢ, or with centring (1/B) Σ wᵢ (gᵢ − ḡ), which lies in the span."""
-        span = self._span()
-        coordinates = span.values * exact_einsum("ik,i->k", span.basis.conj(), self._weights(weights))
-        return flatten_deferred(self.left)[1].unflatten(span.combine(coordinates / (span.values + damping)))
+        leaves, gram = self._gram()
+        weights, size = self._weights(weights).astype(jnp.result_type(weights, gram)), len(gram)
+
+        def directly() -> Array:
+            matrix = self._weights(self._weights(gram).T).T + damping * jnp.eye(size, dtype=gram.dtype)
+            return self._weights(jnp.linalg.solve(matrix, weights)) / jnp.maximum(self.count, 1)
+
+        def within_the_span() -> Array:
+            """Leaves out the directions that are only rounding, which so small a damping would blow up."""
+            span = self._span(leaves, gram)
+            coordinates = span.values * exact_einsum("ik,i->k", span.basis.conj(), weights) / (span.values + damping)
+            return exact_einsum("ik,k->i", span.basis, coordinates)
+
+        # With more examples than parameters the matrix is singular, whatever the damping.
+        is_direct = size <= self.shape[0] and damping > _noise(leaves, gram)
+        coefficients = jax.lax.cond(is_direct, directly, within_the_span)
+        return flatten_deferred(self.left)[1].unflatten(basic.sum(leaves, coefficients))
 
     def eigh(self, k: int) -> tuple[Array, PyTree]:
         """The `k` largest eigenvalues, descending, and unit eigenvectors with leaves `[k, ...]`.
@@ -197,14 +217,14 @@ class _Span:
 
 @without_rounding()
 def _top(matrix: Covariance, k: int) -> tuple[Array, PyTree]:
-    span = matrix._span()
+    span = matrix._span(*matrix._gram())
     size = chunk_size(k, sum(leaf.nbytes for leaf in span.leaves))
     vectors = map_chunks(jax.vmap(lambda weights: basic.sum(span.leaves, weights)), span.basis.T[:k], size)
     return span.values[:k], flatten_deferred(matrix.left)[1].unflatten(vectors)
 
 
 _eigh = statistic(_top, "k")
-_eigenvalues = statistic(without_rounding()(lambda matrix: matrix._span().values))
+_eigenvalues = statistic(without_rounding()(lambda matrix: matrix._span(*matrix._gram()).values))
 
 
 def covariance(g: PyTree, *, centered: bool = True) -> Covariance:

@@ -28,6 +28,8 @@ from perex._tuning import current
 _MOST_CANCELLATION = 200
 _MOST_CANCELLATION_IF_ROUNDED = 16  # where the squares are good to only three or four digits
 
+UNLIKE_MERGE = "Moments merge only with their own kind. Give both batches weights, or neither."
+
 
 class Moments(NamedTuple):
     """The moments of `count` gradients. `mean` and `variance` (ddof 0) are like params."""
@@ -59,16 +61,18 @@ class Moments(NamedTuple):
     @usual_promotion
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of examples together."""
+        if not isinstance(other, Moments):
+            raise TypeError(UNLIKE_MERGE)
         n = self.count + other.count
 
         def shares(like: Array) -> tuple[Array, Array]:
             dtype = jnp.finfo(like.dtype).dtype
-            whole = jnp.maximum(n, 1).astype(dtype)
+            whole = jnp.where(n > 0, n, 1).astype(dtype)
             return jnp.asarray(self.count, dtype) / whole, jnp.asarray(other.count, dtype) / whole
 
         def variance(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
             p, q = shares(a)
-            return p * a + q * b + p * q * _distance(mean_b, mean_a)
+            return p * a + q * b + p * q * distance(mean_b, mean_a)
 
         mean = jax.tree.map(lambda a, b: a + shares(a)[1] * (b - a), self.mean, other.mean)
         return Moments(n, mean, jax.tree.map(variance, self.variance, other.variance, self.mean, other.mean))
@@ -94,7 +98,7 @@ class Moments(NamedTuple):
         return summary_html("Moments", self._summary())
 
 
-def _distance(x: Array, mean: Array) -> Array:
+def distance(x: Array, mean: Array) -> Array:
     """|x − mean|², or zero within the rounding error of a mean, so that identical gradients have no variance."""
     squared = abs2(x - mean)
     return jnp.where(squared < (16 * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(x), 0, squared)
@@ -180,7 +184,7 @@ def _of_rows(leaf: Factored) -> Moments:
     mean, packed = rows.times(share).dense(), rows.packed()
     hits = jnp.maximum(packed.read(replace(packed, right=jnp.ones_like(abs2(rows.right[..., :1]))).dense()), 1)
     centre = packed.read(packed.times(share).dense())
-    variance = replace(rows, right=(_distance(rows.right, centre) + (n - hits) / hits * abs2(centre)) / size).dense()
+    variance = replace(rows, right=(distance(rows.right, centre) + (n - hits) / hits * abs2(centre)) / size).dense()
     return Moments(n, *(term.layout.place(term.layout.to_block(x)) for x in (mean, variance)))
 
 
@@ -215,10 +219,10 @@ def _quick(leaf: Factored) -> _Quick:
 def _of_products(leaf: Factored) -> _Quick:
     """E|g|² − |E g|² takes two matmuls."""
     mean = leaf.mean()
-    return _checked(leaf, mean, _squared(leaf).mean() - abs2(mean), abs2(mean), _most_cancellation(leaf))
+    return _checked(leaf, mean, _squared(leaf).mean() - abs2(mean), abs2(mean), most_cancellation(leaf))
 
 
-def _most_cancellation(leaf: Factored) -> int:
+def most_cancellation(leaf: Factored) -> int:
     return _MOST_CANCELLATION_IF_ROUNDED if leaf.rounding_unit else _MOST_CANCELLATION
 
 
@@ -230,7 +234,7 @@ def _with_shared(leaf: Factored, common: Term) -> _Quick:
     g, c = leaf_moments(own), _with_more(None, (multiples, leaf.valid))
     crossed = own.times(centred(multiples, leaf.valid).conj()).mean() * whole.conj()
     apart = g.variance + c.variance * abs2(whole)
-    return _checked(leaf, g.mean + c.mean * whole, apart + 2 * crossed.real, apart, _most_cancellation(leaf))
+    return _checked(leaf, g.mean + c.mean * whole, apart + 2 * crossed.real, apart, most_cancellation(leaf))
 
 
 def _checked(leaf: Factored, mean: Array, variance: Array, cancelled: Array, most: int) -> _Quick:
@@ -244,7 +248,7 @@ def _checked(leaf: Factored, mean: Array, variance: Array, cancelled: Array, mos
 
 
 def _second_pass(so_far: Array, part: Factored, number: Array, mean: Array, count: Array) -> Array:
-    deviations = sum_over(lambda g, counts: jnp.where(counts, _distance(g, mean), 0), part.wide(), part.valid)
+    deviations = sum_over(lambda g, counts: jnp.where(counts, distance(g, mean), 0), part.wide(), part.valid)
     return jnp.where(number == 0, 0, so_far) + deviations / jnp.maximum(count, 1)
 
 

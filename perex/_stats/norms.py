@@ -1,6 +1,8 @@
 """Each example's norm, and a bound on it that allows for rounding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +14,12 @@ from perex._forms.factored import Factored, scan_examples
 from perex._forms.outer import Outer
 from perex._forms.sums import Terms
 from perex._forms.term import Term
-from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype
+from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype, widen
+from perex._routines.reductions import sum_both
 from perex._stats.inner import all_pairable, cross_term, overlapping
 from perex._stats.redo import blocks, redo
 from perex._stats.trees import SMALL_BYTES, as_matrix, flatten_deferred, statistic, total
+from perex._tuning import current
 
 # The relative rounding error in a squared norm past which it is computed again, by multiplying out.
 _MOST_ERROR = 2e-4
@@ -26,10 +30,10 @@ _ORDINARY_MASS = 4
 _NOISE = 4  # the units in the last place that a short sum loses
 
 
-class SquaredNorms(NamedTuple):
+class Norms(NamedTuple):
     value: Array  # [groups, B]
     bound: Array  # holds for the gradient as it is later summed, rounding included
-    by_leaf: dict[Factored, Array]  # [B], but for small dense leaves; zero where the factors alone gave no digits
+    squares_by_leaf: dict[Factored, Array]  # [B], but for small dense leaves; zero where factors alone gave no digits
 
 
 def uses_factors(terms: Terms) -> bool:
@@ -61,11 +65,33 @@ def _multiplied_out(leaf: Factored) -> Array:
     return abs2(leaf.wide()).reshape(leaf.shape[0], -1).sum(1)
 
 
-def _recomputed(values: Array, parts: list[Factored], number: Array) -> Array:
-    exact = jnp.stack(list(map(_multiplied_out, parts))).astype(values.dtype)
-    by_block = blocks(values, exact.shape[1], axis=1)  # [leaves, devices, blocks, examples]
-    exact = exact.reshape(*by_block.shape[:2], -1)
-    return lax.dynamic_update_index_in_dim(by_block, exact, number, 2).reshape(values.shape)
+def _shrinking(dtype: Any) -> float:
+    """A power of two that brings the square of any finite number into range, but not that of 2⁶⁴ to zero."""
+    return 2.0 ** -(5 * jnp.finfo(dtype).maxexp // 8)
+
+
+@jax.jit
+def _carefully(leaf: Factored) -> Array:
+    """[2, 2, B]: the squared norm and the squared size of what was summed, each as it is and shrunk."""
+
+    def squares(x: Array) -> Array:
+        rows = x.reshape(len(x), -1)
+        return jnp.stack([abs2(rows * gain).sum(1) for gain in (1, _shrinking(x.dtype))])
+
+    def of_signs(is_dropped: Array) -> Array:
+        def factor(x: Array) -> Array:
+            return jnp.where(is_dropped, jnp.abs(x), x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+        return squares(replace(leaf, terms=jax.tree.map(factor, leaf.terms)).wide())
+
+    return jnp.stack([squares(leaf.wide())] * 2) if leaf.is_array else jax.vmap(of_signs)(jnp.array([False, True]))
+
+
+def _recomputed(as_summed: bool, found: Array, parts: list[Factored], number: Array) -> Array:
+    exact = jnp.stack([_carefully(part.rounded() if as_summed else part) for part in parts], 2).astype(found.dtype)
+    by_block = blocks(found, exact.shape[3], axis=3)  # [2, 2, leaves, devices, blocks, examples]
+    exact = exact.reshape(*by_block.shape[:4], -1)
+    return lax.dynamic_update_index_in_dim(by_block, exact, number, 4).reshape(found.shape)
 
 
 @jax.jit
@@ -74,6 +100,8 @@ def value_and_mass(leaf: Factored) -> tuple[Array, Array]:
     if not leaf.terms or not leaf.shape[0]:
         return (jnp.zeros(leaf.shape[0], jnp.finfo(wide_dtype(leaf.dtype)).dtype),) * 2
     first = leaf.terms[0]
+    if leaf.is_array and not current().fits_cache:
+        return (leaf.each(_squares_of_array)[0],) * 2
     if len(leaf.terms) == 1 and first.shared is None and first.form.name == "outer" and first.layout.size("k") > 1:
         # A scan stacks its layers outermost. Keeping that order saves a transposed copy of every factor.
         by_layer = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1)[:, :, None], first.form)
@@ -116,54 +144,81 @@ def _with_vectors_joined(leaves: list[Factored]) -> list[Factored]:
     return [*(x for x in leaves if x not in small), Factored.of(as_matrix(small))] if len(small) > 1 else leaves
 
 
-def _squared_weights(leaves: list[Factored]) -> tuple[Array, Array] | None:
-    """What is deferred, for each leaf: which examples are kept, and their squared scales. Both are [leaves, B]."""
+def _weights(leaves: list[Factored]) -> tuple[Array, Array] | None:
+    """What is deferred, for each leaf: which examples are kept, and their scales. Both are [leaves, B]."""
     if all(leaf.deferred is None for leaf in leaves):
         return None
     ones = jnp.ones(leaves[0].shape[0], bool)
     kept = [x.deferred.kept if x.deferred else ones for x in leaves]
-    scales = [ones if x.deferred is None or x.deferred.scale is None else abs2(x.deferred.scale) for x in leaves]
+    scales = [ones if x.deferred is None or x.deferred.scale is None else jnp.abs(x.deferred.scale) for x in leaves]
     return jnp.stack(kept), jnp.stack(scales)
 
 
-def squared_norms(groups: list[list[Factored]]) -> SquaredNorms:
-    """For each group of leaves.
+def measure(groups: list[list[Factored]], *, as_summed: bool = False) -> Norms:
+    """The norms of each group of leaves. `as_summed` takes the factors as a clipped sum will read them.
 
     All leaves go through each step together, as one array: XLA would otherwise copy the arithmetic on
     every leaf's norm into every kernel that uses their sum.
     """
     groups = list(map(_with_vectors_joined, groups))
     given = [leaf for group in groups for leaf in group]
-    leaves, weights = [leaf.raw() for leaf in given], _squared_weights(given)
+    stored, weights = [leaf.raw() for leaf in given], _weights(given)
+    leaves = [leaf.rounded() for leaf in stored] if as_summed else stored
     member = np.repeat(np.eye(len(groups), dtype=bool), list(map(len, groups)), 1)[..., None]
-    risky = np.flatnonzero(list(map(_may_cancel, leaves)))
 
-    def weighted(x: Array) -> Array:
-        return x if weights is None else jnp.where(weights[0], x * weights[1], 0)
+    def weighted(squares: Array) -> Array:
+        """The scale is applied twice, since its square may underflow."""
+        return squares if weights is None else jnp.where(weights[0], squares * weights[1] * weights[1], 0)
 
     def by_group(x: Array) -> Array:
-        return jnp.where(member, x, 0).sum(1)
+        return jnp.where(member, x, 0).sum(-2) if len(groups) > 1 else x.sum(-2, keepdims=True)
 
     value, mass = (jnp.stack(x) for x in zip(*map(value_and_mass, leaves), strict=True))  # [leaves, B]
-    info = jnp.finfo(value.dtype)
-    error, truncated = _cancellation_error(leaves, value, mass), _truncation(leaves, value.dtype)
-    lost = jnp.zeros(value.shape[1], bool)
-    if len(risky):
-        most = _MOST_ERROR_IF_ROUNDED if truncated.any() else _MOST_ERROR
-        lost = (by_group(weighted(error)) > most * by_group(weighted(value)) + float(info.tiny) ** 0.5).any(0)
-        exact = redo(lost, value[risky], _recomputed, [leaves[i] for i in risky])
-        value, error = jnp.where(lost, value.at[risky].set(exact), value), error.at[risky].multiply(~lost)
-    value, mass = weighted(jnp.maximum(value, 0)), weighted(mass)
-    error = weighted(error) + truncated * value if truncated.any() else weighted(error)
-    by_leaf = dict(zip(given, jnp.where(lost, 0, value), strict=True))
+    info, truncated = jnp.finfo(value.dtype), _truncation(leaves, value.dtype)
+    error = _cancellation_error(leaves, value, mass)
+    most = _MOST_ERROR_IF_ROUNDED if truncated.any() else _MOST_ERROR
+    has_overflowed = ~jnp.isfinite(weighted(mass).sum(0))
+    has_cancelled = by_group(weighted(error)) > most * by_group(weighted(value)) + float(info.tiny) ** 0.5
+    lost = has_overflowed | (has_cancelled.any(0) & any(map(_may_cancel, leaves)))
+    (value, shrunk_value), (careful_mass, shrunk_mass) = _with_careful(lost, value, mass, stored, as_summed)
+    mass = jnp.where(has_overflowed, careful_mass, mass)
+    value = weighted(jnp.maximum(value, 0))
+    error = jnp.where(lost, 0, weighted(error)) + (truncated * value if truncated.any() else 0)
+
+    def root(squares: Array, shrunk: Array) -> Array:
+        fits, gain = jnp.isfinite(squares), 1 / _shrinking(squares.dtype)
+        large = lax.stop_gradient(jnp.sqrt(by_group(weighted(shrunk)))) * gain
+        return jnp.where(fits, safe_sqrt(jnp.where(fits, squares, 0)), large)
+
+    size = root(by_group(value), shrunk_value)
+    at_most, summed = root(by_group(value + error), shrunk_value), root(by_group(weighted(mass)), shrunk_mass)
     # Adding up positions that cancel leaves a rounding error in proportion to their own size and their number.
     longest = np.array([max(map(_sum_length, group)) for group in groups], value.dtype)[:, None]
-    value, mass, error = map(by_group, (value, mass, error))
-    size, summed = jnp.sqrt(value), jnp.sqrt(mass)
-    slack = _NOISE * float(info.eps) * jnp.maximum(summed - size, 0)
-    slack += longest * float(info.eps) * jnp.maximum(summed - _ORDINARY_MASS * size, 0)
-    excess = error + slack * (2 * jnp.sqrt(value + error) + slack)
-    return SquaredNorms(value, value + lax.stop_gradient(excess), by_leaf)
+    slack = _NOISE * jnp.maximum(summed - size, 0) + longest * jnp.maximum(summed - _ORDINARY_MASS * size, 0)
+    bound = size + lax.stop_gradient(at_most - size + float(info.eps) * slack)
+    return Norms(size, bound, dict(zip(given, jnp.where(lost, 0, value), strict=True)))
+
+
+def _with_careful(lost: Array, value: Array, mass: Array, leaves: list[Factored], as_summed: bool) -> Array:
+    """[2, 2, leaves, B]: `_carefully` for the examples that are lost, and for the others `value` and `mass`."""
+    shrunk = [jnp.zeros_like(row) for row in value]
+    # To be read by the loop, an accelerator's large arrays would have to be written out in order. It reads them once
+    # for both sums instead.
+    eager = [i for i, leaf in enumerate(leaves) if leaf.is_array and leaf.shape[0] and not current().fits_cache]
+    for i in eager:
+        shrunk[i] = lax.stop_gradient(leaves[i].each(_squares_of_array)[1]).astype(value.dtype)
+    found = jnp.stack([jnp.stack([x, jnp.stack(shrunk)]) for x in (value, mass)])
+    looped = np.array([i for i, leaf in enumerate(leaves) if leaf.terms and leaf.shape[0] and i not in eager], int)
+    if not len(looped):
+        return found
+    is_all = len(looped) == len(leaves)
+    exact = redo(lost, found if is_all else found[:, :, looped], partial(_recomputed, as_summed), [leaves[i] for i in looped])
+    return exact if is_all else found.at[:, :, looped].set(exact)
+
+
+def _squares_of_array(terms: Terms) -> tuple[Array, Array]:
+    entries = widen(terms[0].form.right)
+    return sum_both(abs2(entries), abs2(entries * _shrinking(entries.dtype)))
 
 
 def _sum_length(leaf: Factored) -> int:
@@ -174,4 +229,4 @@ def _sum_length(leaf: Factored) -> int:
 @statistic
 def norm(g: PyTree) -> Array:
     """`[B]`: the L2 norm of each example's gradient, over all leaves of `g`."""
-    return safe_sqrt(squared_norms([flatten_deferred(g)[0]]).value[0])
+    return measure([flatten_deferred(g)[0]]).value[0]

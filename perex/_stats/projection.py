@@ -21,8 +21,10 @@ from perex._forms.term import Term
 from perex._numerics import PyTree, check_count, mix_bits, wide_dtype
 from perex._routines.products import like_factor, product
 from perex._stats.trees import flatten, statistic, total
+from perex._tracing.keys import named
 from perex._tuning import current
 
+PROJECTION_KEY = "perex.stats.project"  # names the key, which `accumulate` must leave as it is
 _WORD = 32  # directions for each random word
 
 Signs = Callable[[int, Array], Array]  # an axis and places along it, [...], to [..., directions]
@@ -144,4 +146,4 @@ def project(g: PyTree, key: Array, dim: int) -> Array:
     The same `key` gives the same projection for any batch of the same parameters.
     """
     check_count("dim", dim, "Under jit, mark it static.")
-    return _compiled(g, key, dim=int(dim))
+    return _compiled(g, named(key, PROJECTION_KEY), dim=int(dim))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import jax
@@ -12,11 +13,13 @@ import numpy as np
 from jax import Array
 
 from perex._display import path_name
-from perex._forms.factored import Factored, is_factored
+from perex._forms.factored import Factored, guarded, is_factored
+from perex._forms.provenance import valid_of
 from perex._forms.sparse_rows import is_sparse
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, usual_promotion
 from perex._tracing.staging import run_tuned
+from perex._tuning import is_pinned
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,9 +35,26 @@ def statistic(fun: F, *static: str) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         arrays = signature.bind(*args, **kwargs).arguments
         settings = {name: arrays.pop(name) for name in static}
-        return run_tuned(lambda arrays: jitted(**arrays, **settings), arrays)
+        if is_pinned():  # one statistic calls another
+            return jitted(**arrays, **settings)
+        leaves, structure = jax.tree.flatten(arrays, is_leaf=is_factored)
+        pairs = [x.unguarded() if is_factored(x) else (x, True) for x in leaves]
+        result = guarded(run_tuned(lambda arrays: jitted(**arrays, **settings), structure.unflatten(x for x, _ in pairs)))
+        doubts = [intact for _, intact in pairs if intact is not True]
+        return _spoiled_unless(jnp.stack(doubts).all(), result) if doubts else result
 
     return cast(F, functools.wraps(fun)(with_automatic_axes(call)))
+
+
+def _spoiled_unless(intact: Array, result: PyTree) -> PyTree:
+    """Under `jit` no error can be raised, so a statistic of tampered factors is NaN."""
+
+    def spoil(x: Any) -> Any:
+        if is_factored(x):
+            return replace(x, canary=spoil(x.canary))
+        return jnp.where(intact, x, jnp.nan) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+    return jax.tree.map(spoil, result, is_leaf=is_factored)
 
 
 def flatten(g: PyTree) -> tuple[list[Factored], Any]:
@@ -58,7 +78,9 @@ def flatten_deferred(g: PyTree) -> tuple[list[Factored], Any]:
                 f"{path_name(found[0][0])} has {found[0][1].shape[0]} examples, but {path_name(path)} has "
                 f"{x.shape[0]}. {_SOURCE}"
             )
-    return [x if is_factored(x) else Factored.of(jnp.asarray(x)) for _, x in found], structure
+    arrays = [jnp.asarray(x) for _, x in found if not is_factored(x)]
+    valid = next((x.valid for _, x in found if is_factored(x)), None) if len(arrays) < len(found) else valid_of(arrays)
+    return [x if is_factored(x) else Factored.of(jnp.asarray(x), valid) for _, x in found], structure
 
 
 def like_params(v: PyTree, leaves: list[Factored], structure: Any, name: str = "v") -> list[Array]:

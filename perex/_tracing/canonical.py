@@ -14,10 +14,13 @@ from jax.extend.core import primitives as prims
 from perex._numerics import widen
 from perex._routines.convolutions import Geometry
 from perex._routines.reductions import quick_sum
-from perex._tracing.graph import Step
+from perex._tracing.compat import inner_jaxprs, opened
+from perex._tracing.graph import Step, inline
+from perex._tracing.nested import CONTROL_FLOW, rebuilt, run_with
 from perex._tuning import current
 
 _MOST_OFFSETS = 49
+_NO_RULE = ("ragged_dot_general", "call_exported", "custom_partitioning")
 
 
 def conv_padding(step: Step) -> tuple[tuple[int, int, int], ...]:
@@ -28,13 +31,37 @@ def conv_padding(step: Step) -> tuple[tuple[int, int, int], ...]:
 
 def bind_for_loops(step: Step, args: Sequence[Any], examples: int) -> list[Any]:
     """Runs a step that will be mapped over about so many `examples` at a time."""
-    if step.primitive.name == "ragged_dot_general":  # `vmap` has no rule for it
-        return jax.custom_batching.sequential_vmap(lambda *xs: step.bind(xs))(*args)
+    if _resists_vmap(step):
+        return _one_by_one(step, args, examples)
     if step.primitive is prims.conv_general_dilated_p and step.outputs[0].nbytes and not current().library_convolutions:
         return _convolution(step, args)
     if step.primitive is prims.reduce_sum_p and step.inputs[0].aval.dtype == np.float32:
         return [quick_sum(jnp.asarray(args[0]), step.params["axes"], examples)]
     return step.bind(args)
+
+
+def _resists_vmap(step: Any) -> bool:
+    """Whether `vmap` has no rule for a step or one inside it, or would not give each example its own result."""
+    name, p = step.primitive.name, step.params
+    if name in _NO_RULE or ("vmap_method" in p and p["vmap_method"] is None) or (name == "io_callback" and p["ordered"]):
+        return True
+    if name.startswith("random_") and name != "random_unwrap":  # under `vmap`, rbg draws all from the first key
+        operands = step.inputs if isinstance(step, Step) else step.invars
+        return any("rbg" in str(v.aval.dtype) for v in operands)
+    return name != "pallas_call" and any(_resists_vmap(eqn) for inner in inner_jaxprs(step) for eqn in opened(inner)[0].eqns)
+
+
+def _one_by_one(step: Step, args: Sequence[Any], examples: int) -> list[Any]:
+    """Loops over the examples for as little of the step as it can."""
+
+    def run(jaxpr: Any, *xs: Any) -> list[Any]:
+        return run_with(lambda step, args: bind_for_loops(step, args, examples), inline(jaxpr), *xs)
+
+    if step.primitive in CONTROL_FLOW:
+        return list(rebuilt(step, args, run))
+    if step.primitive.name == "custom_partitioning":  # its own steps do the same, and have rules
+        return run(step.params["call"], *args)
+    return jax.custom_batching.sequential_vmap(lambda *xs: step.bind(xs))(*args)
 
 
 def _convolution(step: Step, args: Sequence[Any]) -> list[Any]:

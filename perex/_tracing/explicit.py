@@ -10,13 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import primitives as prims
 from jax.sharding import AbstractMesh, AxisType
 
-from perex._tracing.compat import scan_counts
 from perex._tracing.graph import Step, inline
+from perex._tracing.nested import CONTROL_FLOW, rebuilt, run_with
 
 
 def trace(fun: Callable[..., Any], *args: Any, axis_env: Any = None) -> tuple[Any, Any]:
@@ -44,36 +42,15 @@ def trace(fun: Callable[..., Any], *args: Any, axis_env: Any = None) -> tuple[An
 
 
 def _unsharded(jaxpr: Any, *args: Any) -> list[Any]:
-    graph = inline(jaxpr, rules_too=True)
-    env = dict(zip(graph.inputs, args, strict=True))
-    for step in graph.steps:
-        env.update(zip(step.outputs, _run(step, [env.get(v, v.constant) for v in step.inputs]), strict=True))
-    return [env.get(v, v.constant) for v in graph.outputs]
+    return run_with(_run, inline(jaxpr, rules_too=True), *args)
 
 
 def _run(step: Step, args: list[Any]) -> Sequence[Any]:
-    p = step.params
     if step.primitive.name == "reshard":
         return args
-    if step.primitive is prims.cond_p:
-        return lax.switch(args[0], [partial(_unsharded, branch) for branch in p["branches"]], *args[1:])
-    if step.primitive is prims.while_p:
-        i, j = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: _unsharded(p["cond_jaxpr"], *args[:i], *carry)[0],
-            lambda carry: _unsharded(p["body_jaxpr"], *args[i:j], *carry),
-            args[j:],
-        )
-    if step.primitive is prims.scan_p:
-        i, n = scan_counts(p)
-
-        def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = _unsharded(p["jaxpr"], *args[:i], *carry, *xs)
-            return outputs[:n], outputs[n:]
-
-        carry, ys = lax.scan(body, args[i : i + n], args[i + n :], p["length"], p["reverse"], p["unroll"])
-        return [*carry, *ys]
-    params = {name: None if isinstance(x, jax.NamedSharding) else x for name, x in p.items()}
+    if step.primitive in CONTROL_FLOW:
+        return rebuilt(step, args, _unsharded)
+    params = {name: None if isinstance(x, jax.NamedSharding) else x for name, x in step.params.items()}
     with source_info_util.user_context(step.site.traceback):
         out = step.primitive.bind(*args, **params)
     return out if step.primitive.multiple_results else [out]

@@ -36,15 +36,24 @@ def fingerprint(jaxpr: Any) -> Hashable:
     steps = []
     for eqn in body.eqns:
         params = [eqn.params["call_jaxpr"]] if eqn.primitive in _WITH_RULES else eqn.params.items()
-        steps.append((eqn.primitive, parameter(tuple(params)), *map(atom, eqn.invars)))
+        steps.append((eqn.primitive, parameter(tuple(params)), _settings(eqn), *map(atom, eqn.invars)))
         numbers.update((v, (len(steps), i)) for i, v in enumerate(eqn.outvars))  # type: ignore[misc]
     return tuple(v.aval for v in [*body.constvars, *body.invars]), tuple(steps), tuple(map(atom, body.outvars))
 
 
-def parameter(x: Any) -> Hashable:
-    """A hashable stand-in for a primitive's parameter."""
+def _settings(eqn: Any) -> Hashable:
+    """What a context manager inside the function has set for a step, such as how random bits are drawn."""
+    return eqn.ctx
+
+
+def parameter(x: Any, *, exact: bool = False) -> Hashable:
+    """A hashable stand-in for a primitive's parameter. If `exact`, a jaxpr's custom derivatives count too."""
     if is_jaxpr(x):
-        return fingerprint(x), tuple(map(_Identity, opened(x)[1]))
+        return _Identity(x) if exact else (fingerprint(x), tuple(map(_Identity, opened(x)[1])))
     if isinstance(x, (tuple, list)):
-        return tuple(map(parameter, x))
-    return x if isinstance(x, Hashable) else _Identity(x)
+        return tuple(parameter(part, exact=exact) for part in x)
+    try:
+        hash(x)
+    except TypeError:
+        return _Identity(x)
+    return x

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import sysconfig
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from perex._tracing.compat import opened, scan_counts
 _INTERNAL = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 KNOWN = (int, float, complex, np.generic, np.ndarray)  # constants whose value can be read while tracing
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+STAGED_CALL = "perex"  # the primitive of `staging.py`, which holds its steps as `jit` does
 _WAKING_BYTES = 40_000
 
 
@@ -63,6 +64,18 @@ class Step:
         """The call stack outside JAX and perex, innermost first."""
         frames = self.site.traceback.frames if self.site.traceback else []
         return [frame for frame in frames if not frame.file_name.startswith(_INTERNAL)]
+
+    def place(self, source: Any) -> Hashable:
+        """The innermost instruction outside JAX and perex on the call stack of `source`."""
+        frames = zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ()
+        return next((frame for frame in frames if not frame[0].co_filename.startswith(_INTERNAL)), None)
+
+    def is_inside(self, function: str) -> bool:
+        """Whether the user's code made this step by calling a function of `jax.numpy` by that name."""
+        frames = self.site.traceback.frames if self.site.traceback else []
+        called = list(itertools.takewhile(lambda frame: frame.file_name.startswith(_INTERNAL), frames))
+        named = [frame.function_name for frame in called if f"{os.sep}numpy{os.sep}" in frame.file_name]
+        return function in named and all(function in name or "meth" in name for name in named)
 
     def where(self) -> str:
         """The user's line, and the library layer that it called."""
@@ -180,7 +193,7 @@ def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = F
 
         for eqn in body.eqns:
             inputs, here = [read(v) for v in eqn.invars], site or eqn.source_info
-            if eqn.primitive in calls:
+            if eqn.primitive in calls or eqn.primitive.name == STAGED_CALL:
                 if eqn.primitive is prims.remat_p:
                     inputs = _behind_barrier(graph, eqn, inputs)
                 inner, inner_consts = opened(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])

@@ -1,12 +1,15 @@
-"""Tells a raw `PRNGKey` from two unsigned integers."""
+"""Finds what a function does with its keys, and tells a raw `PRNGKey` from other unsigned integers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import primitives as prims
 
+from perex._numerics import is_key
+from perex._tracing.compat import inner_jaxprs, opened
 from perex._tracing.graph import Graph, Value, inline
 
 
@@ -14,6 +17,27 @@ def only_used_as_keys(jaxpr: Any, positions: Sequence[int]) -> list[bool]:
     """For each of these arguments, whether every step that reads it makes a key of it."""
     graph = inline(jaxpr, rules_too=True)
     return [_only_wrapped(graph, graph.inputs[i]) for i in positions]
+
+
+def named(key: Any, name: str) -> Any:
+    """The same key, with a mark that `uses` can find."""
+    if not is_key(key):
+        return checkpoint_name(key, name)
+    return jax.random.wrap_key_data(checkpoint_name(jax.random.key_data(key), name), impl=jax.random.key_impl(key))
+
+
+def uses(jaxpr: Any, position: int, name: str) -> tuple[bool, bool]:
+    """Whether an argument reaches a key that is `named` so, and whether it reaches the outputs in any other way."""
+    graph = inline(jaxpr, rules_too=True)
+
+    def has_mark(step: Any) -> bool:
+        inner = (eqn for body in inner_jaxprs(step) for eqn in opened(body)[0].eqns)
+        return (step.primitive is prims.name_p and step.params["name"] == name) or any(map(has_mark, inner))
+
+    marked, start = list(filter(has_mark, graph.steps)), graph.inputs[position : position + 1]
+    reached = graph.dependents(start)
+    others = Graph(graph.inputs, [step for step in graph.steps if step not in marked]).dependents(start)
+    return any(not reached.isdisjoint(step.inputs) for step in marked), not others.isdisjoint(graph.outputs)
 
 
 def _only_wrapped(graph: Graph, v: Value) -> bool:

@@ -17,6 +17,7 @@ from perex._forms.sums import Terms, compact, materialise, notes
 from perex._forms.term import Term
 from perex._numerics import wide_dtype, widen
 from perex._tracing import scan, sources
+from perex._tracing.forwarding import keeps_precision
 from perex._tracing.graph import Step, Value
 from perex._tracing.interpreter import Interpreter, Rule
 from perex._tracing.precision import precision_of
@@ -60,15 +61,24 @@ def _unary(*primitives: Primitive) -> Callable[[Callable[[Term, Step], Term | No
     return lambda edit: rule(*primitives)(lambda run, step: [_each(run, step, step.inputs[0], lambda t: edit(t, step))])
 
 
-_unary(prims.copy_p, prims.name_p, prims.reduce_precision_p, prims.sharding_constraint_p)(lambda term, _: term)
+_unary(prims.copy_p, prims.name_p, prims.sharding_constraint_p)(lambda term, _: term)
 _unary(prims.neg_p)(lambda term, _: term.times(-1))
 _unary(prims.conj_p)(lambda term, _: term.conj())
 _unary(prims.transpose_p)(lambda term, step: term.transpose(step.params["permutation"]))
 
 
+@rule(prims.reduce_precision_p)
+def _reduce_precision(run: Interpreter, step: Step) -> list[Terms]:
+    if not keeps_precision(step):
+        raise Unfactorable
+    return [run.terms(step.inputs[0])]
+
+
 @rule(prims.convert_element_type_p, prims.real_p)
 def _cast(run: Interpreter, step: Step) -> list[Terms]:
-    """Terms are multiplied out in float32 or wider, so a cast between floats is left to the end."""
+    """Terms are multiplied out in float32 or wider, so a cast to 16 bits or more is left to the end."""
+    if step.outputs[0].aval.dtype.itemsize < 2:  # that rounds the gradient too coarsely to leave out
+        raise Unfactorable
     before, after = (jnp.issubdtype(v.aval.dtype, jnp.complexfloating) for v in (step.inputs[0], step.outputs[0]))
     return [_each(run, step, step.inputs[0], Term.real if before and not after else lambda term: term)]
 
@@ -207,8 +217,8 @@ def _select(run: Interpreter, step: Step) -> list[Terms]:
         raise Unfactorable
 
     def part(i: int) -> Terms:
-        mask = (jnp.asarray(run.array(which)).astype(int) == i).astype(jnp.float32)
-        return _each(run, step, cases[i], lambda term: term.multiply(mask, shared=True))
+        mask = jnp.asarray(run.array(which)).astype(int) == i
+        return _each(run, step, cases[i], lambda term: term.selected(mask))
 
     return [part(0) + part(1)]
 

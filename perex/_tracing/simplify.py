@@ -22,7 +22,8 @@ def without_repeats(graph: Graph) -> Graph:
 
     for step in graph.steps:
         step = replace(step, inputs=[same.get(v, v) for v in step.inputs])
-        key = step if step.eqn.effects else (step.primitive, parameter([*step.params.items()]), *map(name, step.inputs))
+        settings = parameter([*step.params.items()], exact=True), step.eqn.ctx
+        key = step if step.eqn.effects else (step.primitive, settings, *map(name, step.inputs))
         same.update(zip(step.outputs, first.setdefault(key, step).outputs, strict=True))
     return Graph(graph.inputs, list(first.values()), [same.get(v, v) for v in graph.outputs])
 

@@ -17,6 +17,7 @@ from jax.interpreters import partial_eval as pe
 
 from perex._numerics import PyTree
 from perex._tracing.compat import opened
+from perex._tracing.graph import STAGED_CALL
 from perex._tuning import Request, Tuning, is_pinned, pinned, requested, site_of, site_on, tuning_for
 
 
@@ -42,7 +43,7 @@ class _TunedCall(Primitive):
         return super().bind(*args, **params) if _are_staged(args) else _inlined(**params)(*args)
 
 
-tuned_p = _TunedCall("perex")
+tuned_p = _TunedCall(STAGED_CALL)
 
 
 def run_tuned(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:

@@ -13,6 +13,8 @@ from perex._calling.batch import looks_like_key, mark_batch
 from perex._calling.modules import is_module
 from perex._chunks import add
 from perex._numerics import PyTree, is_key
+from perex._stats.projection import PROJECTION_KEY
+from perex._tracing.keys import only_used_as_keys, uses
 
 Combine = Literal["sum", "mean", "moments", "concatenate"]
 
@@ -37,7 +39,7 @@ def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int
         arguments = Arguments((0.0, *args), {}, 0)
         lengths = {np.shape(slot.value)[:1] for slot in arguments.slots if not looks_like_key(slot.value)}
         for slot in arguments.slots:
-            slot.is_key = looks_like_key(slot.value) and (is_key(slot.value) or (2,) not in lengths)
+            slot.is_key = looks_like_key(slot.value) and (is_key(slot.value) or np.shape(slot.value) not in lengths)
         count = mark_batch(arguments, list(range(1, len(args) + 1)))
         size = size or count
         for start in range(0, count, size or 1):
@@ -45,6 +47,39 @@ def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int
             rows = np.minimum(np.arange(start, start + size), count - 1)
             picked = {slot: slot.value[rows] for slot in arguments.slots if slot.batched and count != size}
             yield arguments.rebuild(picked)[0][1:], size, real
+
+
+def _folded(key: Any, number: int) -> Any:
+    return jax.vmap(lambda one: _folded(one, number))(key) if is_key(key) and key.ndim else jax.random.fold_in(key, number)
+
+
+def _keys_to_fold(fn: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any], mask: Any, leaves: list[Any]) -> list[int]:
+    """Which of the keywords' `leaves` are keys for fresh random numbers. That of a projection must stay the same."""
+    places = [i for i, x in enumerate(leaves) if is_key(x) or looks_like_key(x)]
+    if hasattr(fn, "perex_combine") and all(is_key(leaves[i]) for i in places) or not places:
+        return places
+    structure = jax.tree.structure(kwargs, is_leaf=is_module)
+
+    def call(_: float, *args: Any, **kwargs: Any) -> Any:
+        return 0.0, fn(*args, example_mask=mask, **kwargs)
+
+    def with_keys(*keys: Any) -> Any:
+        """`Arguments` runs the function on copies of any modules, so that this changes none."""
+        given = dict(zip(places, keys, strict=True))
+        arguments = Arguments((0.0, *args), structure.unflatten(given.get(i, x) for i, x in enumerate(leaves)), 0)
+        return arguments.call(call, {}, has_aux=True)[1]
+
+    jaxpr = jax.make_jaxpr(with_keys)(*(leaves[i] for i in places))
+    folded = []
+    for position, (i, is_used_as_key) in enumerate(zip(places, only_used_as_keys(jaxpr, range(len(places))), strict=True)):
+        projects, draws = uses(jaxpr, position, PROJECTION_KEY)
+        if projects and draws:
+            raise ValueError(
+                "The function uses one key both for perex.stats.project, which needs the same one for every batch, and "
+                "for other random numbers, which need a fresh one. Pass two keys."
+            )
+        folded += [i] * (not projects and (is_key(leaves[i]) or is_used_as_key))
+    return folded
 
 
 def accumulate(
@@ -67,7 +102,8 @@ def accumulate(
         combine: How to combine the results of a function of your own, which must take
             `example_mask=`: `"sum"`, `"mean"`, `"moments"` or `"concatenate"`.
         progress: Whether to show a progress bar.
-        **kwargs: Passed to `fn`. Random keys among them are folded with each batch's number.
+        **kwargs: Passed to `fn`. Random keys among them are folded with each batch's number, apart from
+            one for `perex.stats.project`.
 
     Example:
         >>> batches = [jnp.array([1.0, 2.0]), jnp.array([6.0])]
@@ -87,16 +123,16 @@ def accumulate(
         raise ValueError("accumulate sets example_mask itself. Leave unwanted examples out of the batches.")
     has_aux = getattr(fn, "perex_has_aux", False) and kind != "concatenate"
     merged, stacked, seen = None, [], 0
+    leaves, structure = jax.tree.flatten(kwargs, is_leaf=is_module)
+    folded: list[int] = []
     shown = tqdm(
         batches, total=len(batches) if isinstance(batches, Sized) else None, disable=not progress, unit="batch"
     )
     for number, (args, size, real) in enumerate(_even_batches(shown)):
-        fresh = jax.tree.map(
-            lambda x, n=number: jax.random.fold_in(x, n) if looks_like_key(x) else x,
-            kwargs,
-            is_leaf=is_module,
-        )
-        out = fn(params, *args, example_mask=np.arange(size) < real, **fresh)
+        mask = np.arange(size) < real
+        folded = _keys_to_fold(fn, (params, *args), kwargs, mask, leaves) if number == 0 else folded
+        fresh = [_folded(x, number) if i in folded else x for i, x in enumerate(leaves)]
+        out = fn(params, *args, example_mask=mask, **structure.unflatten(fresh))
         result, per_example = (None, out) if kind == "concatenate" else out if has_aux else (out, None)
         stacked.append(jax.tree.map(lambda x, n=real: np.asarray(x)[:n], per_example))
         seen += real

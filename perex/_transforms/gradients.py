@@ -7,6 +7,7 @@ from perex._calling.call import Convention, Options
 from perex._calling.job import Job
 from perex._calling.transform import transform
 from perex._chunks import add
+from perex._forms.factored import guarded
 from perex._numerics import PyTree
 from perex._stats import basic, clipping, norms
 
@@ -31,6 +32,8 @@ def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **o
         keep_batch_dim: False if `fun` is written for one example with no batch axis.
         microbatch_size: How many examples to run at a time. By default perex chooses.
         axis_name: A name for the batch axis, for collectives inside `fun`.
+        assume_independent: True vouches that the calls which perex cannot see into, such as a Pallas kernel or a
+            callback, keep the examples apart. Mixing that it can see is still refused.
 
     Example:
         >>> loss = lambda w, x: (x @ w).mean()
@@ -55,14 +58,14 @@ def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **opti
         >>> perex.factored_grad(loss)(jnp.ones((100, 100)), jnp.ones((8, 100)))
         Factored(shape=(8, 100, 100), dtype=float32, form=outer, size=6.4 kB for 320 kB)
     """
-    return transform(Convention(fun, argnums, has_aux, **options), FACTORS)
+    return transform(Convention(fun, argnums, has_aux, **options), FACTORS, then=guarded)
 
 
 def factored_value_and_grad(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
     """`(losses[B], factored grads)`; with `has_aux`, `((losses, aux), grads)`."""
-    return transform(Convention(fun, argnums, has_aux, **options), FACTORS, with_values=True)
+    return transform(Convention(fun, argnums, has_aux, **options), FACTORS, then=guarded, with_values=True)
 
 
 def per_example_grad_norm(
@@ -76,10 +79,6 @@ def per_example_grad_norm(
         [5.0, 2.0]
     """
     return transform(Convention(fun, argnums, has_aux, **options), Job(norms.norm), combine="concatenate")
-
-
-def _clipped_sum(g: PyTree, max_norm: PyTree) -> PyTree:
-    return basic.sum(clipping.clip(g, max_norm))
 
 
 def clipped_grad(
@@ -96,4 +95,4 @@ def clipped_grad(
         [2.0, 1.0]
     """
     clipping.check_max_norm(max_norm)
-    return transform(Convention(fun, argnums, has_aux, **options), Job(_clipped_sum, add), max_norm, combine="sum")
+    return transform(Convention(fun, argnums, has_aux, **options), Job(clipping.clipped_sum, add), max_norm, combine="sum")
