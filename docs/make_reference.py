@@ -10,6 +10,8 @@ from typing import Any
 
 MODULES = ("perex", "perex.stats", "perex.optim", "perex.plot", "perex.testing", "perex.linen", "perex.nnx")
 INTERNAL = {"build", "of", "wide", "each", "chunk_size", "times", "zeroed", "masked", "example_bytes", "with_rows"}
+INTERNAL |= {"edited", "guarded", "unguarded", "precision", "rounding_unit", "raw", "settled", "stored", "with_terms"}
+INTERNAL |= {"with_deferred_mask"}
 
 
 def signature(fun: Any) -> str:

@@ -169,3 +169,74 @@ def test_sparse_grad_inside_shard_map_sums_over_devices_as_grad_does():
         lambda t, i: t + perex.sparse_grad(fun)(t, i), mesh=mesh, in_specs=(P(), P("data")), out_specs=P()
     )
     close(jax.jit(step)(table, IDS), table + jax.grad(fun)(table, IDS))
+
+
+def on_devices(fun, *specs, out=P(), check_vma=True):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    return jax.jit(jax.shard_map(fun, mesh=mesh, in_specs=specs, out_specs=out, check_vma=check_vma))
+
+
+def linear(w, x):
+    return jnp.sin(x @ w).mean()
+
+
+def scatters_backward():
+    f = jax.custom_vjp(lambda w: w)
+    f.defvjp(lambda w: (w, None), lambda _, g: (g + jax.lax.ppermute(g, "data", [(i, (i + 1) % 4) for i in range(4)]),))
+    return f
+
+
+W, X, DATA = normal(8, 8), normal(8, 8, seed=1), P("data")
+COLLECTIVES = {
+    "a mean of the loss": (lambda w, x: jax.lax.pmean(linear(w, x), "data"), P(), DATA),
+    "a count of tokens": (lambda w, x: linear(w, x) / jax.lax.psum((x > 0).sum(), "data"), P(), DATA),
+    "gathered weights": (lambda w, x: linear(jax.lax.all_gather(w, "data", tiled=True), x), DATA, DATA),
+    "tensor parallelism": (lambda w, x: jnp.sin(jax.lax.psum(x @ w, "data")).mean(), P(None, "data"), P()),
+    "in a scan": (lambda w, x: jax.lax.map(lambda s: jax.lax.psum(s * linear(w, x), "data"), jnp.ones(2)).sum(), P(), DATA),
+    "in a backward rule": (lambda w, x: linear(scatters_backward()(w), x), P(), DATA),
+}
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_collectives_that_would_pair_examples_are_refused(name, check_vma):
+    fun, *specs = COLLECTIVES[name]
+    with pytest.raises(ValueError, match=r"(?s)on_four_devices.py:\d+.* over the axis 'data'.*What works"):
+        on_devices(perex.per_example_grad_norm(fun), *specs, out=DATA, check_vma=check_vma)(W, X)
+
+
+def test_the_ways_that_the_refusal_names_work():
+    def fsdp(w, x):
+        total = perex.clipped_grad(linear, max_norm=0.1)(jax.lax.all_gather(w, "data", tiled=True), x)
+        return jax.lax.psum_scatter(total, "data", tiled=True)
+
+    frozen = lambda w, shard, x: linear(w + jax.lax.all_gather(shard, "data", tiled=True), x)
+    norms = on_devices(perex.per_example_grad_norm(frozen, batch_argnums=2), P(), DATA, DATA, out=DATA)
+    close(on_devices(fsdp, DATA, DATA, out=DATA)(W, X), perex.clipped_grad(linear, max_norm=0.1)(W, X))
+    close(norms(W, W, X), perex.per_example_grad_norm(linear)(2 * W, X))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_private_must_be_told_of_the_devices(check_vma):
+    with pytest.raises(ValueError, match="pass axis_name='data'"):
+        on_devices(private_step, P(), DATA, out=DATA, check_vma=check_vma)(PARAMS, IDS)
+    with pytest.raises(ValueError, match="count several times"):
+        on_devices(lambda *args: private_step(*args, axis_name="data"), P(), P())(PARAMS, IDS)
+
+
+def test_the_number_of_devices_is_that_of_the_call():
+    args = [jax.ShapeDtypeStruct((64, 64), "f4")] * 2, jax.ShapeDtypeStruct((2048, 64, 64), "f4")
+    clip = perex.clipped_grad(lambda w, x: linear(w[1], jnp.tanh(x @ w[0])), max_norm=1.0)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    sharded = compiled(clip, *args, in_shardings=(None, jax.NamedSharding(mesh, DATA)))
+    for program in (compiled(clip, *args), sharded):
+        assert 4e6 < program.memory_analysis().temp_size_in_bytes < 24e6
+    assert "all-gather" not in sharded.as_text()
+
+
+@pytest.mark.default_precision
+def test_an_accelerators_clipping_moves_no_factors():
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))), perex.tuning("gpu"):
+        program = compiled(JOBS["clip"], jax.device_put(PARAMS, P()), jax.device_put(IDS, DATA))
+        close(program(PARAMS, jax.device_put(IDS, DATA)), JOBS["clip"](PARAMS, IDS))
+    assert not re.findall(r" (all-gather|all-to-all|collective-permute)[-\w]*\(", program.as_text())

@@ -262,3 +262,46 @@ def test_equinox():
     assert jax.tree.structure(got) == jax.tree.structure(arrays)
     close(got, loop(lambda p, x: fun(eqx.combine(p, rest), x), arrays, X))
     assert forms(fun, model, X)["layers/0/layers/0/weight"] == "outer"
+
+
+def test_scanned_and_rematerialised_layers_with_dropout():
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.linear, self.dropout = nnx.Linear(16, 16, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+
+    make = nnx.split_rngs(splits=3)(nnx.vmap(Block, in_axes=0))
+    layer = lambda h, block: block.dropout(block.linear(h))
+
+    def norms_and_counts(layer):
+        model, net = make(nnx.Rngs(0)), nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        norms = nnx.jit(perex.per_example_grad_norm(lambda m, x: score(net(x, m))))(model, X)
+        return norms, nnx.state(model, nnx.RngCount)
+
+    close(norms_and_counts(nnx.remat(layer)), norms_and_counts(layer))
+
+
+def test_a_variable_outside_any_module_is_assigned_to():
+    def fun(model, x, steps):
+        steps[...] += 1
+        return score(model(x))
+
+    model, steps = nnx.Linear(16, 4, rngs=nnx.Rngs(0)), nnx.Variable(jnp.zeros(()))
+    perex.per_example_grad_norm(fun)(model, X, steps)
+    perex.per_example_grad_norm(fun)(model, X, steps=steps)
+    assert steps[...] == 2
+
+
+def test_tree_mode_gives_the_modules_own_type():
+    fun = lambda model, x: score(model(x))
+    with nnx.set_graph_mode(False):
+        model = nnx.Linear(16, 4, rngs=nnx.Rngs(0))
+        got, expected = perex.clipped_grad(fun, max_norm=1e9)(model, X), nnx.grad(fun)(model, X)
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    close(got, expected)
+
+
+def test_embed_takes_the_options_of_flax():
+    to_16_bits, ids = lambda xs, **_: tuple(x.astype("bfloat16") for x in xs), jnp.arange(2)
+    theirs, ours = (cls(10, 4, promote_dtype=to_16_bits, rngs=nnx.Rngs(0)) for cls in (nnx.Embed, perex.nnx.Embed))
+    assert ours(ids, out_sharding=None).dtype == jnp.bfloat16
+    close(ours(ids), theirs(ids))

@@ -67,8 +67,9 @@ def test_noise_is_fresh_everywhere_even_for_an_empty_batch(max_norm, bound, dtyp
 
 @pytest.mark.parametrize("name", ["transformer", "cnn"])
 def test_one_example_moves_the_sum_by_at_most_max_norm(name):
-    _, fun, params, x, y = models.build(name)
-    clip = jax.jit(perex.clipped_grad(lambda p, x, y, w: fun(p, x, y) * w.sum(), max_norm=0.5))
+    apply, _, params, x, y = models.build(name)
+    weighted = lambda p, x, y, w: optax.softmax_cross_entropy_with_integer_labels(apply(p, x), y) * w
+    clip = jax.jit(perex.clipped_grad(weighted, max_norm=0.5))
     for i in range(len(x)):
         others = np.arange(len(x)) != i
         without = flat(clip(params, x, y, np.ones(len(x), "f4"), example_mask=others))

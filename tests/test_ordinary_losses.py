@@ -432,7 +432,7 @@ LOSSES |= {
     "diffrax, fixed steps": lambda: neural_ode(diffrax.Heun(), saveat=diffrax.SaveAt(ts=jnp.array([0.5, 1.0]))),
     "diffrax, adaptive": lambda: neural_ode(diffrax.Tsit5(), stepsize_controller=diffrax.PIDController(1e-2, 1e-2)),
     "diffrax, backsolve": lambda: neural_ode(diffrax.Heun(), adjoint=diffrax.BacksolveAdjoint()),
-    "odeint": lambda: solved(lambda w, y: odeint(lambda y, t, w: jnp.tanh(y @ w), y, jnp.arange(2.0), w, rtol=1e-3, atol=1e-3)),
+    "odeint": lambda: solved(lambda w, y: odeint(lambda y, t, w: jnp.tanh(y @ w), y, jnp.arange(2.0), w, rtol=1e-6, atol=1e-6)),
     "conjugate gradients": lambda: solved(lambda w, y: jax.scipy.sparse.linalg.cg(lambda v: v + w @ (w.T @ v), y)[0]),
     "a Newton solver": lambda: solved(
         lambda w, y: optimistix.root_find(lambda z, a: z - jnp.tanh(z @ a[0] + a[1]), optimistix.Newton(1e-4, 1e-4), y, args=(w, y)).value

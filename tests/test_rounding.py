@@ -113,7 +113,7 @@ def test_a_scale_that_underflows_float16_loses_nothing():
 def test_an_example_that_fails_the_check_changes_no_other(dtype, poison):
     w, a, g = factors(dtype, 64, 2)
     clip = jax.jit(perex.clipped_grad(linear, max_norm=0.3))
-    without = clip(w, a, g, example_mask=np.arange(64) != 5)
+    without = np.asarray(clip(w, a, g, example_mask=np.arange(64) != 5))
     if poison == "cancels":
         a[5, 1], g[5] = a[5, 0] * dtype(1.01), g[5, 0] * np.array([[512], [-512]], dtype)
     else:

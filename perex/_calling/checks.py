@@ -43,11 +43,11 @@ def check(call: Call, *, is_loss: bool) -> Checked:
         verdict = _prove(call, batch, alone, is_loss, patient=size == _SMALL_BATCH)
     except TooLarge:
         verdict = _prove_for_small_batch(call, alone, is_loss)
+    # The output of a function that was written for one example, or of a loss where outputs are wanted, says more.
+    if not (is_loss and verdict.fault and verdict.fault.cause != "picks"):
+        _check_output(batch.out.shape, (size, alone.out.shape), is_loss)
     if verdict.fault and verdict.fault.cause == "place":
         raise ValueError(f"{refusal(verdict.fault)} {_likely_labels(call)}".rstrip())
-    if verdict.fault and verdict.fault.cause != "picks":
-        raise refusal(verdict.fault)
-    _check_output(batch.out.shape, (size, alone.out.shape), is_loss)
     if verdict.fault:
         raise refusal(verdict.fault)
     first_state = 1 + len(jax.tree.leaves(batch.aux))

@@ -122,6 +122,10 @@ class Form(ABC):
         """The squared relative error that `times_rounded` adds by leaving the range of a factor's type."""
         return jnp.zeros((), jnp.float32)
 
+    def balanced(self, gain: Array) -> Self:
+        """`times`, with all of the size in one factor, whose squares then overflow only if the gradient's do."""
+        return replace(self, right=widen(self.right) * gain)
+
     def rounded(self) -> Self:
         """Rounds the factor that takes a scale, after `consolidated` has rounded the other, as a product would.
 

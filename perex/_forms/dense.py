@@ -21,6 +21,7 @@ class Dense(Form):
 
     reason: str = static(default="")
     origin: str = static(default="dense")  # the forms that were multiplied out, if that was smaller
+    products: int = static(default=0)  # the multiply-adds that it took
 
     name = "dense"
 

@@ -109,6 +109,12 @@ class Outer(Form):
         is_read_often = self.positions > 1 and self.left.shape[:-1] == (1, self.positions) and self.rounding_unit
         return jax.tree.map(lax.optimization_barrier, form) if is_read_often else form
 
+    def balanced(self, gain: Array) -> Self:
+        left = widen(self.left)
+        largest = jnp.abs(left).max(tuple(range(2 if left.ndim == 3 else 1, left.ndim)), keepdims=True)
+        right = widen(self.right) * largest.reshape(len(left), -1, 1) * gain
+        return replace(self, left=left / jnp.where(largest > 0, largest, 1), right=right)
+
     def rounded(self) -> Self:
         return self._with_rounded(self._scaled_side)
 

@@ -81,10 +81,11 @@ def _beside(product: Outer, term: Term) -> Term:
 
 
 def notes(terms: Sequence[Term]) -> dict[str, Any]:
-    """What forms a sum came from, and why any of them is dense."""
+    """What forms a sum came from, why any of them is dense, and what multiplying it out takes."""
     names = {name for t in terms for name in getattr(t.form, "origin", t.form.name).split(" + ")}
     reasons = (t.form.reason for t in terms if isinstance(t.form, Dense))
-    return {"origin": " + ".join(sorted(names)), "reason": next(filter(None, reasons), "")}
+    products = sum(term.products for term in terms)
+    return {"origin": " + ".join(sorted(names)), "reason": next(filter(None, reasons), ""), "products": products}
 
 
 def _multiplied_out(term: Term) -> Term:

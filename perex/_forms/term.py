@@ -33,7 +33,7 @@ class Term:
     shared: Array | None = None  # multiplies the block entry by entry, for every example
 
     @staticmethod
-    def of(x: Array, *, shared: bool = False, **notes: str) -> "Term":
+    def of(x: Array, *, shared: bool = False, **notes: Any) -> "Term":
         flat = x.reshape(1, 1, x.size)
         form = Shared(jnp.ones((1, 1, 1), jnp.float32), flat, **notes) if shared else Dense(flat, **notes)
         return Term(form, Layout.of(x.shape, [("n", x.size)]))
@@ -42,6 +42,13 @@ class Term:
     def cost(self) -> int:
         """The numbers that one example's factors take."""
         return self.layout.size("k") * self.form.positions * self.form.width()
+
+    @property
+    def products(self) -> int:
+        """The multiply-adds that one example's gradient takes to multiply out, or has taken."""
+        if isinstance(self.form, Dense):
+            return self.form.products * self.layout.size("k")
+        return self.form.positions * math.prod(self.layout.block) if isinstance(self.form, Outer) else 0
 
     def block(self, *, stored: bool = False) -> Array:
         return self.masked(self.layout.to_block(self.form.stored() if stored else self.form.dense()))
@@ -175,6 +182,11 @@ class Term:
         for axis in axes:
             x = pick(x, axis, self.layout.window[axis])
         try:
+            if self._spans_matrices_and_columns(axes):  # as the output channels of a grouped convolution do
+                rows = (slice(1) if n > 1 else slice(None) for n in self.layout.share("m"))
+                whole = self._without_left(self.form.right[:, 0], "").layout
+                scales = whole.to_core(jnp.broadcast_to(x, self.layout.block)[tuple(rows)])
+                return self.edited(lambda form: replace(form, right=like_factor(widen(form.right) * scales, form.right)))
             role = self.layout.role_of(axes)
             if role == "k":
                 return self.times(jnp.broadcast_to(x, self.layout.share("k")).reshape(-1, 1, 1))
@@ -189,6 +201,11 @@ class Term:
                 raise
         x = jnp.broadcast_to(x, self.layout.block)
         return replace(self, shared=x if self.shared is None else widen(x) * widen(self.shared))
+
+    def _spans_matrices_and_columns(self, axes: Sequence[int]) -> bool:
+        k, m, n = map(self.layout.share, ROLES)
+        spans = any(k[i] > 1 for i in axes) and any(n[i] > 1 for i in axes)
+        return spans and isinstance(self.form, Outer) and self._covers_left([i for i in range(len(m)) if i not in axes])
 
     def selected(self, mask: Array) -> "Term":
         """Keeps the entries where a shared `mask` is True. Unlike a product, this discards a NaN in the others."""

@@ -62,7 +62,7 @@ class Context:
         if value in expected:
             return 1.0
         other = next(iter(expected))
-        ratio = abs(value / other) if other and len(expected) == 1 and isinstance(value, int | float) else math.nan
+        ratio = abs(value / other) if other and len(expected) == 1 else math.nan
         is_of_batch = any(math.isclose(ratio, power, rel_tol=0.02) for power in (self.examples, 1 / self.examples))
         if not is_of_batch and any(value in numbers for numbers in alone):
             return 1.0

@@ -14,7 +14,7 @@ from perex._independence import moves, sorting, witness
 from perex._independence.context import Context
 from perex._independence.entrywise import combined, joined
 from perex._independence.facts import Fact, Fault, Unit, all_axes, constant, faulty, first_fault, hashed, shared
-from perex._independence.rules import ENTRYWISE, RULES, by_axes, stacked, without_rule
+from perex._independence.rules import ENTRYWISE, POOLED_BY_EQUINOX, RULES, by_axes, stacked, without_rule
 from perex._independence.tables import TooLarge, aligned, compressed, folded, is_symmetric
 from perex._independence.units import PASSING
 from perex._tracing.compat import called_jaxpr, named_axes, scan_counts
@@ -60,8 +60,8 @@ def _of_constant(v: Value) -> Fact:
     """A tracer's value is not known, and a large array's is not worth fetching."""
     x = v.constant
     is_number = hasattr(v.aval, "dtype") and not jnp.issubdtype(v.aval.dtype, jax.dtypes.extended)
-    is_readable = isinstance(x, KNOWN) or (hasattr(x, "__array__") and getattr(x, "is_fully_addressable", True))
-    if not is_number or isinstance(x, jax.core.Tracer) or not is_readable or isinstance(x, jax.Ref):
+    is_array = isinstance(x, KNOWN) or (hasattr(x, "__array__") and not isinstance(x, (jax.core.Tracer, jax.Ref)))
+    if not (is_number and is_array and getattr(x, "is_fully_addressable", True)):
         return shared(v.shape, hashed(id(x)))
     if math.prod(v.shape) == 1 and not isinstance(x, jax.Array):
         return constant(v.shape, np.asarray(x).reshape(())[()])
@@ -191,7 +191,10 @@ def _either(context: Context, step: Step, which: Fact, cases: Sequence[Fact]) ->
 
 
 def _cond(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
-    branches = [follow(context, graph_of(context, branch), operands[1:]) for branch in step.params["branches"]]
+    graphs = [graph_of(context, branch) for branch in step.params["branches"]]
+    if operands[0].tag.item() == POOLED_BY_EQUINOX:  # `error_if` raises from a callback, so that branch never returns
+        graphs = [graph for graph in graphs if {x.primitive.name for x in graph.steps} != {"pure_callback"}] or graphs
+    branches = [follow(context, graph, operands[1:]) for graph in graphs]
     return [_either(context, step, operands[0], cases) for cases in zip(*branches, strict=True)]
 
 

@@ -13,7 +13,7 @@ from perex._independence.context import Context
 from perex._independence.facts import NOBODY, Fact, Fault, Shape, Unit, constant, faulty, first_fault, hashed, mix
 from perex._independence.numbers import evaluate, lazily
 from perex._independence.tables import aligned, folded, is_symmetric, spelled_out
-from perex._independence.units import PASSING, SUMS, unit_of
+from perex._independence.units import CHOICES, PASSING, SUMS, unit_of
 from perex._tracing.graph import Step
 
 
@@ -33,6 +33,7 @@ def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
         result,
         has_gradient=result.has_gradient and is_inexact and name != "stop_gradient",
         is_flag=is_flag,
+        is_tally=name in (*PASSING, "max", "clamp") and any(x.is_tally for x in operands),
         known=lazily(lambda *values: evaluate(step, values), operands),
         factors=frozenset() if is_flag else result.factors,
         # A mask that was worked out from the size of the batch is judged by its values.
@@ -78,7 +79,7 @@ def combined(context: Context, step: Step, name: str, operands: Sequence[Fact]) 
     )
     if data and any(x.tag.size > 1 for x in operands if not x.is_data) and _breaks_symmetry(context, data, result):
         return faulty(shape, next((x.blame for x in given if x.blame and not x.is_data), Fault("place", step)))
-    return replace(result, factors=_factors(name, given, result)) if data else result
+    return replace(result, factors=_factors(name, given)) if data else result
 
 
 def _common_owner(data: Sequence[Fact]) -> np.ndarray | None:
@@ -123,13 +124,11 @@ def _breaks_symmetry(context: Context, data: Sequence[Fact], result: Fact) -> bo
     return not is_symmetric(result, context.examples) and all(is_symmetric(x, context.examples) for x in data)
 
 
-def _factors(name: str, operands: Sequence[Fact], result: Fact) -> frozenset[int]:
-    """A value with no gradient that is one number for each example is a factor of itself."""
-    is_linear = name in PASSING or name in SUMS or name in ("mul", "select_n")
-    carried = operands if is_linear else operands[:1] if name == "div" else ()
-    factors = frozenset().union(*(x.factors for x in carried))
-    is_weight = not (result.varies or result.has_gradient) and result.tag.size == 1 and name not in PASSING
-    return factors | {result.tag.item()} if is_weight and any(x.factors for x in operands) else factors
+def _factors(name: str, operands: Sequence[Fact]) -> frozenset[int]:
+    if name in ("mul", "div"):
+        return frozenset().union(*(x.weights for x in operands[: 1 if name == "div" else 2]))
+    is_linear = name in PASSING or name in SUMS or name in CHOICES or name == "neg"
+    return frozenset().union(*(x.factors for x in operands if is_linear))
 
 
 def _with_any(name: str, operands: Sequence[Fact], result: Fact) -> Fact:

@@ -78,6 +78,7 @@ class Fact:
     constant: Any = None  # the value of every entry, if that is known
     known: Callable[[], np.ndarray | None] | None = None  # works out the value, as a table, if it has no inputs
     is_flag: bool = False  # whether every entry is 0 or 1
+    is_tally: bool = False  # whether it was summed within an example, as the number of its tokens is
     is_random: bool = False  # whether it comes from a key that perex splits
     factors: frozenset[int] = frozenset()  # the tags of the weights, one number for each example, that multiply it
     root: int = 0  # the same for the integers that were computed from one array alone, such as ids and their counts
@@ -104,6 +105,12 @@ class Fact:
     @property
     def table_axes(self) -> list[int]:
         return [axis for axis, sizes in enumerate(zip(self.owner.shape, self.tag.shape, strict=True)) if max(sizes) > 1]
+
+    @property
+    def weights(self) -> frozenset[int]:
+        """`factors`, with the value itself if it is a weight: one number for each example, and no mask or length."""
+        is_weight = self.is_data and self.tag.size == 1 and not (self.varies or self.has_gradient)
+        return self.factors | {self.tag.item()} if is_weight and not (self.is_flag or self.is_tally) else self.factors
 
     def values(self) -> np.ndarray | None:
         """The value as a table, if it can be worked out."""

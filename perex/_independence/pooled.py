@@ -36,11 +36,12 @@ def summed(context: Context, step: Step, fact: Fact, axes: Sequence[int], shape:
     if owner is None:
         is_ragged = any(axis not in axes for axis in fact.table_axes)
         pool = _pool(by_example(fact, fact.tag, context.examples) * repeats, step, is_ragged)
-        return _pooled(fact, shape, pool, varies)
+        return _pooled(replace(fact, factors=fact.weights), shape, pool, varies)
     own_tags = np.where((fact.owner == NOBODY) & (owner != NOBODY), np.uint64(0), fact.tag)
     tag = np.asarray(own_tags.sum(tuple(axes), keepdims=True) * repeats)
     is_flag = fact.is_flag and math.prod(shape) == fact.size
-    return aligned(replace(fact, owner=owner, tag=tag, is_flag=is_flag), axis_map, shape, step)
+    is_tally = fact.is_tally or not fact.varies.isdisjoint(axes)
+    return aligned(replace(fact, owner=owner, tag=tag, is_flag=is_flag, is_tally=is_tally, factors=fact.weights), axis_map, shape, step)
 
 
 def _pool(parts: np.ndarray, step: Step, ragged: bool) -> Pool:
@@ -57,7 +58,7 @@ def as_pool(context: Context, step: Step, fact: Fact) -> Fact:
     if not fact.is_data:
         return fact
     pool = _pool(by_example(fact, fact.tag, context.examples), step, ragged=bool(fact.table_axes))
-    return _pooled(fact, fact.shape, pool, fact.varies.difference(fact.table_axes))
+    return _pooled(replace(fact, factors=fact.weights), fact.shape, pool, fact.varies.difference(fact.table_axes))
 
 
 def combined(context: Context, step: Step, name: str, operands: Sequence[Fact], otherwise: Combine) -> Fact:

@@ -61,9 +61,7 @@ def _of_input(number: int, shape: tuple[int, ...], kind: Input) -> Fact:
     if not kind.is_batched:
         return fact
     owner = np.arange(shape[0], dtype=np.int32).reshape(-1, *[1] * len(shape[1:]))
-    varies = all_axes(shape) - {0}
-    is_weight = not (varies or kind.has_gradient or kind.is_flag)
-    return replace(fact, owner=owner, varies=varies, is_flag=kind.is_flag, factors=frozenset([tag] * is_weight))
+    return replace(fact, owner=owner, varies=all_axes(shape) - {0}, is_flag=kind.is_flag)
 
 
 def _judge(context: Context, out: Fact, is_loss: bool) -> Fault | None:

@@ -27,7 +27,7 @@ ENTRYWISE = PASSING | SUMS | set(
     "sin sinh sqrt square tan tanh xor zeta".split()
 )  # fmt: skip
 
-_POOLED_BY_EQUINOX = hashed("unvmap")
+POOLED_BY_EQUINOX = hashed("unvmap")
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -77,7 +77,7 @@ def _select_if_vmap(context: Context, step: Step, operands: Sequence[Fact]) -> l
 @rule("unvmap_any", "unvmap_all", "unvmap_max")
 def _unvmap(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     """Equinox pools a predicate with these to skip work or to raise an error, and then selects for each example."""
-    return [shared((), _POOLED_BY_EQUINOX)]
+    return [shared((), POOLED_BY_EQUINOX)]
 
 
 @rule("vprim")
@@ -356,9 +356,6 @@ def _along_first_axis(context: Context, step: Step, operands: Sequence[Fact]) ->
 def without_rule(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     """A step that perex cannot see into is harmless if it meets only one example, or if it is its own `vmap`."""
     several = next((x for x in operands if x.owner_axes), None)
-    is_error = all(x.is_shared for x in operands) and any(x.tag.flat[0] == _POOLED_BY_EQUINOX for x in operands)
-    if step.primitive.name == "pure_callback" and is_error:
-        return [shared(v.shape, 1, ()) for v in step.outputs]  # `error_if` raises here, and so never returns
     if several is None or first_fault(operands) or not step.outputs:
         if not operands:
             return [shared(v.shape, hashed(step.primitive.name)) for v in step.outputs]

@@ -69,8 +69,7 @@ def private(
             after this would step on every call.
         axis_name: Inside `shard_map`, the mesh axis over which the batch is split.
     """
-    for limit in jax.tree.leaves(max_norm) or [None]:
-        check_number("max_norm", limit)
+    max_norm = clipping.checked_limits(max_norm, finite=True)
     check_number("noise_multiplier", noise_multiplier)
     check_number("expected_batch_size", expected_batch_size, positive=True)
     check_count("accumulation_steps", accumulation_steps)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from perex._display import path_keys
@@ -17,9 +18,11 @@ from perex._stats.norms import measure
 from perex._stats.trees import flatten_deferred, statistic
 
 
-def check_max_norm(max_norm: PyTree) -> None:
+def checked_limits(max_norm: PyTree, *, finite: bool = False) -> PyTree:
+    """`max_norm`, with floats for Python's ints, which `jit` takes only up to 32 bits."""
     for limit in jax.tree.leaves(max_norm) or [None]:
-        check_number("max_norm", limit, finite=False)
+        check_number("max_norm", limit, finite=finite)
+    return jax.tree.map(lambda limit: float(limit) if isinstance(limit, (int, np.integer)) else limit, max_norm)
 
 
 def _groups(g: PyTree, max_norm: PyTree) -> list[tuple[Array, list[int]]]:
@@ -87,5 +90,4 @@ def clip(g: PyTree, max_norm: PyTree) -> PyTree:
     A pytree prefix as `max_norm` clips each group by itself. An example whose gradient is not
     finite becomes zero, in every group.
     """
-    check_max_norm(max_norm)
-    return _clip(g, max_norm)
+    return _clip(g, checked_limits(max_norm))

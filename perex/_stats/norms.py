@@ -1,7 +1,6 @@
 """Each example's norm, and a bound on it that allows for rounding."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from perex._forms.broadcast import Broadcast
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.outer import Outer
+from perex._forms.shared import Shared
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._numerics import PyTree, abs2, safe_sqrt, wide_dtype, widen
@@ -39,6 +40,19 @@ class Norms(NamedTuple):
 def uses_factors(terms: Terms) -> bool:
     """Whether norms come from the factors, rather than from multiplying them out."""
     return all_pairable(terms) and all(t.shared is None or t.form.positions == 1 for t in terms)
+
+
+def multiply_adds(terms: Terms) -> int:
+    """What one example's norm takes from its factors."""
+
+    def of_pair(a: Term, b: Term) -> int:
+        if all(x.shared is None and not isinstance(x.form, (Shared, Broadcast)) for x in (a, b)):
+            return min(a.cost * b.form.positions, b.cost * a.form.positions)
+        # An array that examples share meets every entry of the other term.
+        is_product = a.shared is not None or b.shared is not None or isinstance(a.form, Shared) != isinstance(b.form, Shared)
+        return max(x.products or x.cost for x in (a, b)) if is_product else max(a.cost, b.cost)
+
+    return sum(of_pair(a, b) for a, b in [*zip(terms, terms, strict=True), *overlapping(terms)])
 
 
 def _mass(term: Term) -> Array:
@@ -73,18 +87,18 @@ def _shrinking(dtype: Any) -> float:
 @jax.jit
 def _carefully(leaf: Factored) -> Array:
     """[2, 2, B]: the squared norm and the squared size of what was summed, each as it is and shrunk."""
+    gains = jnp.array([1, _shrinking(wide_dtype(leaf.dtype))], jnp.finfo(wide_dtype(leaf.dtype)).dtype)
+    needs_entries = _may_cancel(leaf) or not uses_factors(leaf.terms)
+    entries = leaf.wide().reshape(leaf.shape[0], -1) if needs_entries else None
 
-    def squares(x: Array) -> Array:
-        rows = x.reshape(len(x), -1)
-        return jnp.stack([abs2(rows * gain).sum(1) for gain in (1, _shrinking(x.dtype))])
+    def with_gain(gain: Array) -> Array:
+        balanced = leaf.edited(lambda form: form.balanced(gain))
+        if entries is None:
+            return jnp.stack([value_and_mass(balanced)[0]] * 2)
+        mass = _sum_length(leaf) * balanced.each(lambda terms: total(map(_mass, terms)))
+        return jnp.stack([abs2(entries * gain).sum(1), mass])
 
-    def of_signs(is_dropped: Array) -> Array:
-        def factor(x: Array) -> Array:
-            return jnp.where(is_dropped, jnp.abs(x), x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
-
-        return squares(replace(leaf, terms=jax.tree.map(factor, leaf.terms)).wide())
-
-    return jnp.stack([squares(leaf.wide())] * 2) if leaf.is_array else jax.vmap(of_signs)(jnp.array([False, True]))
+    return jnp.stack([with_gain(gain) for gain in gains], 1)
 
 
 def _recomputed(as_summed: bool, found: Array, parts: list[Factored], number: Array) -> Array:
@@ -213,7 +227,8 @@ def _with_careful(lost: Array, value: Array, mass: Array, leaves: list[Factored]
         return found
     is_all = len(looped) == len(leaves)
     exact = redo(lost, found if is_all else found[:, :, looped], partial(_recomputed, as_summed), [leaves[i] for i in looped])
-    return exact if is_all else found.at[:, :, looped].set(exact)
+    # The loop also measures the neighbours of a lost example. They must not depend on it, even by a rounding.
+    return jnp.where(lost, exact if is_all else found.at[:, :, looped].set(exact), found)
 
 
 def _squares_of_array(terms: Terms) -> tuple[Array, Array]:

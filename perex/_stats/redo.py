@@ -48,19 +48,23 @@ def _as_stored(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     With axes to choose from, XLA copies a factor into the order that the loop likes, even if the loop never runs.
     A sharded batch cannot be merged into another axis.
     """
-    if current().fits_cache or current().devices > 1:
+    if current().devices > 1:
         return tree, lambda tree: tree
 
-    def flat(x: Any) -> Any:
-        return jax.tree.map(lambda y: jnp.swapaxes(y, 0, 1).ravel(), x) if _is_product(x) else x
+    def flat(factor: Array) -> Array:
+        if current().fits_cache:  # the matrix that the model's matmul reads, which XLA then does not write twice
+            return factor.reshape(-1, factor.shape[-1]) if factor.shape[1] == 1 else factor
+        return jnp.swapaxes(factor, 0, 1).ravel()
 
-    def restored(x: Any, like: Any) -> Any:
-        def factor(y: Array, old: Array) -> Array:
-            return jnp.swapaxes(y.reshape(old.shape[1], old.shape[0], *old.shape[2:]), 0, 1)
+    def shaped(factor: Array, like: Array) -> Array:
+        if current().fits_cache:
+            return factor.reshape(like.shape)
+        return jnp.swapaxes(factor.reshape(like.shape[1], like.shape[0], *like.shape[2:]), 0, 1)
 
-        return jax.tree.map(factor, x, like) if _is_product(x) else x
+    def each_factor(edit: Callable[..., Array], *trees: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, *xs: jax.tree.map(edit, x, *xs) if _is_product(x) else x, *trees, is_leaf=_is_product)
 
-    return jax.tree.map(flat, tree, is_leaf=_is_product), lambda x: jax.tree.map(restored, x, tree, is_leaf=_is_product)
+    return each_factor(flat, tree), lambda stored: each_factor(shaped, stored, tree)
 
 
 def _part_size(examples: int, leaves: PyTree) -> int:

@@ -17,7 +17,7 @@ from perex._forms.factored import Factored, guarded, is_factored
 from perex._forms.provenance import valid_of
 from perex._forms.sparse_rows import is_sparse
 from perex._mesh import with_automatic_axes
-from perex._numerics import PyTree, usual_promotion
+from perex._numerics import PyTree, is_key, usual_promotion
 from perex._tracing.staging import run_tuned
 from perex._tuning import is_pinned
 
@@ -38,6 +38,9 @@ def statistic(fun: F, *static: str) -> F:
         if is_pinned():  # one statistic calls another
             return jitted(**arrays, **settings)
         leaves, structure = jax.tree.flatten(arrays, is_leaf=is_factored)
+        if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
+            # Seals are no random keys, and a projection is meant to use one key again.
+            leaves = jax.tree.map(lambda x: jax.random.clone(x) if is_key(x) else x, leaves)
         pairs = [x.unguarded() if is_factored(x) else (x, True) for x in leaves]
         result = guarded(run_tuned(lambda arrays: jitted(**arrays, **settings), structure.unflatten(x for x, _ in pairs)))
         doubts = [intact for _, intact in pairs if intact is not True]

@@ -23,6 +23,8 @@ from perex._mesh import manual_axes, vary
 from perex._tracing.canonical import bind_for_loops
 from perex._tracing.graph import KNOWN, Graph, Step, Value
 
+_PASSING_ON = (prims.reduce_sum_p, prims.add_jaxvals_p, prims.pad_p)  # these are never the cause of a dense term
+
 
 class Rule(NamedTuple):
     """`apply` returns each output's terms, or raises `Unfactorable` to run the step as it is."""
@@ -124,14 +126,15 @@ class Interpreter:
         """Follows an array back through the tail to the step that made it dense."""
         while step := self.makers.get(v):
             size = math.prod(v.shape)
-            if step.primitive is prims.reduce_sum_p:
+            if step.primitive is prims.reduce_sum_p and math.prod(step.inputs[0].shape) > size:
                 return SUMMED
             if (reader := self.readers.get(v)) and step.primitive in self.rules:
                 return f"`{reader.primitive.name}` at {reader.where()} needs it as an array"
             rule = self.rules.get(step.primitive)
             sources = [x for x in step.inputs if x in self.varying and math.prod(x.shape) == size]
             sources = [x for x in sources if not self.is_zero(x)]
-            if not rule or rule.starts or not sources or step.primitive is prims.mul_p:
+            makes_terms = rule and rule.starts and step.primitive not in _PASSING_ON
+            if not rule or makes_terms or not sources or step.primitive is prims.mul_p:
                 verb = "is used densely by" if rule else "has no factored form through"
                 return f"{verb} `{step.primitive.name}` at {step.where()}"
             v = sources[0]

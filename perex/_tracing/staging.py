@@ -50,6 +50,7 @@ def run_tuned(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`fun(*args)`, with `current()` set for the call's devices. `fun` must not close over tracers."""
     if is_pinned():
         return fun(*args)
+    fun = jax.debug_key_reuse(False)(fun)  # the user's function was checked when it was traced
     leaves, structure = jax.tree.flatten(args)
     guess = tuning_for(site_of(leaves), requested())
     # Inside shard_map, the mesh has told all there is to know.
@@ -59,7 +60,7 @@ def run_tuned(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
             return fun(*args)
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     source = _Source(lambda *xs: fun(*structure.unflatten(xs)), guess, requested(), x64)
-    with pinned(guess):
+    with pinned(guess), jax.debug_key_reuse(False):
         jaxpr, types = jax.make_jaxpr(source.fun, return_shape=True)(*leaves)
     # JAX must see effects, such as callbacks and collectives, where they are.
     outputs = _inlined(jaxpr, source)(*leaves) if jaxpr.effects else tuned_p.bind(*leaves, jaxpr=jaxpr, source=source)
@@ -100,7 +101,8 @@ def _lower(ctx: Any, *args: Any, jaxpr: Any, source: _Source, platform: str | No
         live, _ = pe.dce_jaxpr(_without_constants(found), [True] * len(found.out_avals), instantiate=True)
         return jax.core.eval_jaxpr(live, [], *opened(found)[1], *xs)
 
-    return mlir.lower_fun(without_dead_code)(ctx, *args)
+    with jax.debug_key_reuse(False):
+        return mlir.lower_fun(without_dead_code)(ctx, *args)
 
 
 def _without_constants(jaxpr: Any) -> Any:

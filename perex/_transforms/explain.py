@@ -16,9 +16,10 @@ from perex._forms.factored import split_examples
 from perex._forms.shared import Shared
 from perex._forms.sparse_rows import is_sparse
 from perex._forms.sums import Terms, notes
+from perex._forms.term import SUMMED
 from perex._mesh import with_automatic_axes
 from perex._numerics import usual_promotion
-from perex._stats.norms import uses_factors
+from perex._stats.norms import multiply_adds, uses_factors
 from perex._transforms.gradients import Function
 from perex._transforms.sparse import SparsePlan, rows_or_array
 from perex._tuning import pinned, requested, site_of, tuning_for
@@ -76,17 +77,16 @@ def _names(structure: Structure, count: int) -> list[str]:
 
 def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
     size, found = math.prod(like.shape), notes(terms)
-    products = sum(t.form.positions * math.prod(t.layout.block) for t in terms if t.form.name in ("outer", "conv"))
-    dense_flops = flops = 2 * batch * (products + size)
+    dense_flops = flops = 2 * batch * (found["products"] + size)
     form, reason = found["origin"] or "zero", found["reason"]
     if all(term.form.name == "dense" for term in terms):
         method = "stored whole" if terms else "none"
-        reason = "" if size == max(like.shape, default=1) else reason  # a vector has no factors to lose
+        is_vector = size == max(like.shape, default=1) and form == "dense" and reason == SUMMED
+        reason = "a vector has no smaller factors" if is_vector else reason
         reason = reason or ("no larger than its factors" if terms else "the loss does not use it")
     elif uses_factors(terms):
         method = "Gram matrix" if any(term.form.positions > 1 for term in terms) else "factor norms"
-        meeting = [(a, b) for a in terms for b in terms if a.layout.meets(b.layout)]
-        flops = 2 * batch * sum(min(a.cost * b.form.positions, b.cost * a.form.positions) for a, b in meeting)
+        flops = 2 * batch * multiply_adds(terms)
     else:
         method, reason = "multiplied out in chunks", "its terms are masked, or laid out differently"
     own, shared = (sum(v.nbytes for v in part) for part in split_examples(terms)[:2])

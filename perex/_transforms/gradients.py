@@ -94,5 +94,5 @@ def clipped_grad(
         >>> perex.clipped_grad(loss, max_norm=2.0)(jnp.ones(2), jnp.array([[8.0, 0.0], [0.0, 1.0]])).tolist()
         [2.0, 1.0]
     """
-    clipping.check_max_norm(max_norm)
+    max_norm = clipping.checked_limits(max_norm)
     return transform(Convention(fun, argnums, has_aux, **options), Job(clipping.clipped_sum, add), max_norm, combine="sum")
