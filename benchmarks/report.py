@@ -2,14 +2,16 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
 
+from benchmarks.gpu import report as gpu
 from benchmarks.jobs import JOBS
+from benchmarks.markdown import marked, number, table
 from benchmarks.models import WORKLOADS
 from benchmarks.timing import NOT_PEERS, RESULTS
 
@@ -60,22 +62,6 @@ class Cell(NamedTuple):
 def cells(run: dict[str, Any]) -> list[Cell]:
     found = [Cell(*name.split(), figures) for name, figures in run.get("table", {}).items()]
     return sorted(found, key=lambda c: (list(WORKLOADS).index(c.model), -int(c.batch), JOBS.index(c.job)))
-
-
-def number(x: float) -> str:
-    return f"{float(f'{x:.3g}'):g}"
-
-
-def marked(text: str, missed: bool) -> str:
-    return f"**{text}**" if missed else text
-
-
-def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    def line(items: Iterable[Any]) -> str:
-        return "| " + " | ".join(number(x) if isinstance(x, float) else str(x) for x in items) + " |"
-
-    header = list(header)
-    return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
 
 
 def section(runs: dict[str, Any], name: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
@@ -162,9 +148,8 @@ def page() -> str:
         .with_name("performance.template.md")
         .read_text()
         .format(
-            accelerators=""
-            if any(not label.startswith("CPU") for label in runs)
-            else "**No GPU or TPU was measured.** ",
+            gpu_speeds=gpu.speed_tables(),
+            gpu_models=gpu.model_table(),
             runs=table(
                 ["Run", "Hardware", "Versions", "Met", "Missed", "Slower than vmap", "No peer fits"],
                 (

@@ -195,7 +195,7 @@ def _memory_limit(device: Any) -> int | None:
 
 def site_of(arrays: Iterable[Any]) -> Site:
     """Where a call on `arrays` runs. For tracers with no mesh, that is a guess from JAX's default device."""
-    meshes, placed = [jax.sharding.get_abstract_mesh()], []
+    meshes, placed = [jax.sharding.get_abstract_mesh()], list[Any]()
     for x in arrays:
         if isinstance(x, jax.core.Tracer):
             meshes.append(jax.typeof(x).sharding.mesh)
@@ -207,9 +207,9 @@ def site_of(arrays: Iterable[Any]) -> Site:
         return site_on(mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend(), devices)
     if placed:
         widest = max(placed, key=lambda sharding: sharding.num_devices)
-        device = min(widest.addressable_devices, key=lambda device: device.id)
+        device: Any = min(widest.addressable_devices, key=lambda device: device.id)
         return Site(device.platform, device, widest.num_devices)
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device
     return site_on(getattr(default, "platform", default) or jax.default_backend(), 1)
 
 

@@ -171,7 +171,10 @@ def test_sparse_grad_inside_shard_map_sums_over_devices_as_grad_does():
     close(jax.jit(step)(table, IDS), table + jax.grad(fun)(table, IDS))
 
 
-def on_devices(fun, *specs, out=P(), check_vma=True):
+REPLICATED = P()
+
+
+def on_devices(fun, *specs, out=REPLICATED, check_vma=True):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     return jax.jit(jax.shard_map(fun, mesh=mesh, in_specs=specs, out_specs=out, check_vma=check_vma))
 
@@ -192,7 +195,11 @@ COLLECTIVES = {
     "a count of tokens": (lambda w, x: linear(w, x) / jax.lax.psum((x > 0).sum(), "data"), P(), DATA),
     "gathered weights": (lambda w, x: linear(jax.lax.all_gather(w, "data", tiled=True), x), DATA, DATA),
     "tensor parallelism": (lambda w, x: jnp.sin(jax.lax.psum(x @ w, "data")).mean(), P(None, "data"), P()),
-    "in a scan": (lambda w, x: jax.lax.map(lambda s: jax.lax.psum(s * linear(w, x), "data"), jnp.ones(2)).sum(), P(), DATA),
+    "in a scan": (
+        lambda w, x: jax.lax.map(lambda s: jax.lax.psum(s * linear(w, x), "data"), jnp.ones(2)).sum(),
+        P(),
+        DATA,
+    ),
     "in a backward rule": (lambda w, x: linear(scatters_backward()(w), x), P(), DATA),
 }
 

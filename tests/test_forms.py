@@ -219,7 +219,9 @@ def stays_factored(loss, params, x, form):
 
 @pytest.mark.parametrize("name", NORMALISED)
 def test_normalised_weights(name):
-    stays_factored(lambda w, x: score(NORMALISED[name](w, x)), normal(40, 32) + 1, normal(4, 2, 40), "broadcast + outer")
+    stays_factored(
+        lambda w, x: score(NORMALISED[name](w, x)), normal(40, 32) + 1, normal(4, 2, 40), "broadcast + outer"
+    )
 
 
 @pytest.mark.parametrize(("name", "axes"), [("same", (0, 1, 2)), ("grouped", (0, 1, 2)), ("NCHW", (1, 2, 3))])

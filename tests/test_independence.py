@@ -113,7 +113,9 @@ MIXING = {
     "a decomposition": lambda p, x, y: jnp.linalg.svd(logits(p, x), compute_uv=False).sum(),
     "rows that are not put back": lambda p, x, y: routed(p, x, y, back=lambda order: order),
     "experts of a fixed capacity": lambda p, x, y: routed(p, x, y, sizes=lambda flat: jnp.full(2, len(flat) // 2)),
-    "sizes of other groups": lambda p, x, y: routed(p, x, y, sizes=lambda flat: jnp.bincount((flat[:, 1] > 0).astype(int), length=2)),
+    "sizes of other groups": lambda p, x, y: routed(
+        p, x, y, sizes=lambda flat: jnp.bincount((flat[:, 1] > 0).astype(int), length=2)
+    ),
     "a neighbour by label": lambda p, x, y: (losses(p, x, y)[jnp.arange(len(y)) + y] * y).sum(),
 }
 
@@ -121,7 +123,11 @@ MIXING = {
 @pytest.mark.parametrize("name", MIXING)
 def test_losses_that_mix_examples_are_refused(name):
     fun = MIXING[name]
-    message = r"test_independence.py:\d+ " + ("(pools|is not linear|computes a value|moves|picks|combines)" if "decomp" not in name and "solve" not in name else "")
+    message = r"test_independence.py:\d+ " + (
+        "(pools|is not linear|computes a value|moves|picks|combines)"
+        if "decomp" not in name and "solve" not in name
+        else ""
+    )
     with pytest.raises(ValueError, match=message):
         perex.per_example_grad_norm(fun)(P, X, Y)
     if "decomp" not in name and "solve" not in name:
@@ -154,7 +160,10 @@ OTHER_CAUSES = {
     "a shift inside": (lambda p, x, y: jnp.sin(logits(p, x) + np.log(len(x))).sum(), "size of the batch"),
     "a branch": (lambda p, x, y: loss(p, jnp.tanh(x) if len(x) > 1 else x, y), "other steps"),
     "a branch for large batches": (lambda p, x, y: loss(p, jnp.tanh(x) if len(x) > 5 else x, y), "other steps"),
-    "a squeeze before an axis": (lambda p, x, y: nn.softmax(tokens(p, x)[:, [0, 1, 0], :, None].squeeze(), 1).max((-1, -2)).sum(), "squeeze"),
+    "a squeeze before an axis": (
+        lambda p, x, y: nn.softmax(tokens(p, x)[:, [0, 1, 0], :, None].squeeze(), 1).max((-1, -2)).sum(),
+        "squeeze",
+    ),
     "a squeeze before a broadcast": (
         lambda p, x, y: (jnp.expand_dims(logits(p, x)[:, :2, None].squeeze(), 1) * x[:, :4].reshape(-1, 2, 2)).sum(),
         "squeeze",
@@ -202,14 +211,18 @@ ORDINARY = {
     "chunks by a counter": lambda p, x, y: in_chunks(tokens(p, x).reshape(-1, 3), 5, True),
     "two means": lambda p, x, y: loss(p, x, y) + (logits(p, x) ** 2).sum() / len(x) + (p["w"] ** 2).sum() / len(x) * 0,
     "a penalty in each loss": lambda p, x, y: (losses(p, x, y) + (p["w"] ** 2).sum()).mean(),
-    "a guarded count": lambda p, x, y: jnp.where((n := (x > 0).sum()) > 0, (logits(p, x) * (x[:, :6] > 0)).sum() / n, 0),
+    "a guarded count": lambda p, x, y: jnp.where(
+        (n := (x > 0).sum()) > 0, (logits(p, x) * (x[:, :6] > 0)).sum() / n, 0
+    ),
     "a reciprocal count": lambda p, x, y: (1 / jnp.maximum((x > 0).sum(), 1)) * jnp.sin(logits(p, x)).sum(),
     "given lengths": lambda p, x, y: jnp.sin(logits(p, x)).sum() / (y + 1).sum(),
     "means weighted by lengths": lambda p, x, y: (losses(p, x, y) * (n := (x > -9).sum(1))).sum() / n.sum(),
     "a harmless squeeze": lambda p, x, y: ((logits(p, x)[:, :1].squeeze() - y) ** 2).mean(),
     "a squeeze of tokens": lambda p, x, y: (nn.softmax(tokens(p, x)[:, :, :1].squeeze(), -1) * x[:, :2]).sum(),
     "tiled positions": lambda p, x, y: jnp.sin(x.reshape(-1, 4) + jnp.tile(p["w"][:2, :4], (len(x), 1))).sum(),
-    "positions by a remainder": lambda p, x, y: jnp.sin(x.reshape(-1, 4) + p["w"][jnp.arange(2 * len(x)) % 2, :4]).sum(),
+    "positions by a remainder": lambda p, x, y: jnp.sin(
+        x.reshape(-1, 4) + p["w"][jnp.arange(2 * len(x)) % 2, :4]
+    ).sum(),
     "NumPy ones": lambda p, x, y: (losses(p, x, y) * np.ones(len(x), "f4")).sum(),
     "real and fake": lambda p, x, y: optax.sigmoid_binary_cross_entropy(
         logits(p, jnp.concatenate([x, -x]))[:, 0], jnp.concatenate([jnp.ones(len(x)), jnp.zeros(len(x))])
@@ -218,19 +231,27 @@ ORDINARY = {
         logits(p, jnp.stack([x, x**2], 1).reshape(-1, 8))
     ),
     "repeated examples": lambda p, x, y: loss(p, jnp.repeat(x, 3, 0), jnp.repeat(y, 3)),
-    "labels by a scatter": lambda p, x, y: (jnp.zeros((len(y), 6)).at[place(y), y].set(1) * jnp.sin(logits(p, x))).sum(),
+    "labels by a scatter": lambda p, x, y: (
+        jnp.zeros((len(y), 6)).at[place(y), y].set(1) * jnp.sin(logits(p, x))
+    ).sum(),
     "pooled by segments": lambda p, x, y: jnp.sin(
         jax.ops.segment_sum(tokens(p, x).reshape(-1, 3), jnp.repeat(place(x), 2), len(x))
     ).sum(),
     "time first": lambda p, x, y: jnp.sin(tokens(p, x).swapaxes(0, 1).reshape(-1, 3)).reshape(2, -1, 3).prod(0).sum(),
     "a loop for each": lambda p, x, y: loss(p, halved(x, until_all=False), y),
-    "vmap of a loop": lambda p, x, y: loss(p, jax.vmap(lambda r: lax.while_loop(lambda r: r.max() > 1, lambda r: r / 2, r))(x), y),
-    "a solve for each": lambda p, x, y: jnp.linalg.solve(x[:, :6, None] * p["b"] + 9 * jnp.eye(6), logits(p, x)[..., None]).sum(),
+    "vmap of a loop": lambda p, x, y: loss(
+        p, jax.vmap(lambda r: lax.while_loop(lambda r: r.max() > 1, lambda r: r / 2, r))(x), y
+    ),
+    "a solve for each": lambda p, x, y: jnp.linalg.solve(
+        x[:, :6, None] * p["b"] + 9 * jnp.eye(6), logits(p, x)[..., None]
+    ).sum(),
     "one solve for all": lambda p, x, y: (jnp.linalg.solve(p["w"][:6] + 4 * jnp.eye(6), x[:, :6].T) ** 2).sum(),
     "a determinant for each": lambda p, x, y: jnp.linalg.slogdet(x[:, :6, None] * p["b"] + 9 * jnp.eye(6))[1].sum(),
     "a kernel for each": lambda p, x, y: jnp.sin(jax.vmap(jnp.convolve)(x, logits(p, x))).sum(),
     "sorted experts": routed,
-    "sorted experts, put back by a scatter": lambda p, x, y: routed(p, x, y, back=lambda o: jnp.zeros_like(o).at[o].set(place(o))),
+    "sorted experts, put back by a scatter": lambda p, x, y: routed(
+        p, x, y, back=lambda o: jnp.zeros_like(o).at[o].set(place(o))
+    ),
     "in a shard_map": lambda p, x, y: loss(p, in_shard_map(jnp.tanh)(x), y),
     "a reversed gradient": lambda p, x, y: jnp.sin(with_backward_rule(jnp.negative)(logits(p, x))).sum(),
 }
@@ -264,12 +285,16 @@ def test_what_perex_cannot_see_into_needs_the_users_word(sin, name):
     with pytest.raises(ValueError, match=rf"`{name}` at test_independence.py:\d+.*assume_independent=True"):
         perex.per_example_grad(fun)(P, X, Y)
     close(perex.per_example_grad(fun, assume_independent=True)(P, X, Y), expected)
-    close(perex.per_example_grad(lambda p, x, y: loss(p, lax.map(sin, x), y))(P, X, Y), expected)  # it meets one at a time
+    close(
+        perex.per_example_grad(lambda p, x, y: loss(p, lax.map(sin, x), y))(P, X, Y), expected
+    )  # it meets one at a time
     with pytest.raises(ValueError, match="mixes examples"):
         perex.per_example_grad(lambda p, x, y: loss(p, centred(sin(x)), y), assume_independent=True)(P, X, Y)
 
 
-@pytest.mark.parametrize("apply", [lambda p, x: logits(p, x) / len(x), lambda p, x: logits(p, x)[::-1], lambda p, x: centred(logits(p, x))])
+@pytest.mark.parametrize(
+    "apply", [lambda p, x: logits(p, x) / len(x), lambda p, x: logits(p, x)[::-1], lambda p, x: centred(logits(p, x))]
+)
 def test_outputs_must_be_each_examples_own(apply):
-    with pytest.raises(ValueError, match="size of the batch|mixes examples"):
+    with pytest.raises(ValueError, match=r"size of the batch|mixes examples"):
         perex.jacobian(apply)(P, X)

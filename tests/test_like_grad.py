@@ -60,11 +60,16 @@ def test_inner_loops_that_differ_only_in_a_custom_derivative():
     steep, flat_, odd = rounding(1.0), rounding(0.25), jax.custom_vjp(jnp.tanh)
     odd.defvjp(lambda z: (jnp.tanh(z), z), lambda z, g: (g * (jnp.sin(steep(z)) + jnp.cos(flat_(z))),))
     fun = lambda w, x: (lax.scan(lambda h, _: (odd(h @ w @ w.T), None), x, length=2)[0] ** 2).sum()
-    close(derivative(lambda w: perex.per_example_grad(fun)(w, X).sum(0), W), derivative(lambda w: jax.grad(fun)(w, X), W))
+    close(
+        derivative(lambda w: perex.per_example_grad(fun)(w, X).sum(0), W), derivative(lambda w: jax.grad(fun)(w, X), W)
+    )
 
 
 WHERE = {
-    "a padding row": (lambda t, i: jnp.linalg.norm(jnp.where(np.arange(16)[:, None] == 0, 0, t)[i], axis=-1).sum(), integers(3, 4, 3)),
+    "a padding row": (
+        lambda t, i: jnp.linalg.norm(jnp.where(np.arange(16)[:, None] == 0, 0, t)[i], axis=-1).sum(),
+        integers(3, 4, 3),
+    ),
     "pruned columns": (
         lambda w, x: jnp.linalg.norm((x @ jnp.where(np.arange(12) >= 4, w, 0)).reshape(-1, 3, 4), axis=-1).sum(),
         X,
@@ -82,7 +87,9 @@ def test_where_on_a_weight_discards_a_nan(name):
     close(perex.stats.moments(f).variance, expected.var(0))
 
 
-@pytest.mark.parametrize("round_", [lambda w: lax.reduce_precision(w, 4, 3), lambda w: w.astype(jnp.float8_e4m3fn).astype("f4")])
+@pytest.mark.parametrize(
+    "round_", [lambda w: lax.reduce_precision(w, 4, 3), lambda w: w.astype(jnp.float8_e4m3fn).astype("f4")]
+)
 def test_a_weight_that_is_rounded_coarsely(round_):
     fun = lambda w, x: 50 * loss(round_(w), x)
     close(perex.per_example_grad(fun)(W, X), one_by_one(fun, W, X))
@@ -104,7 +111,10 @@ def test_rbg_keys(make, microbatch_size):
 def test_an_array_of_keys_is_split_key_by_key():
     keys = jax.random.split(KEY, 3)
     own = jax.vmap(lambda key: jax.random.split(key, 4), out_axes=1)(keys)
-    close(perex.per_example_grad(dropped)(W, X, key=keys), np.stack([jax.grad(dropped)(W, X[[i]], own[i]) for i in range(4)]))
+    close(
+        perex.per_example_grad(dropped)(W, X, key=keys),
+        np.stack([jax.grad(dropped)(W, X[[i]], own[i]) for i in range(4)]),
+    )
 
 
 def test_under_debug_key_reuse():
@@ -151,7 +161,8 @@ def exported():
 
 
 @pytest.mark.parametrize(
-    "make", [partitioned, exported, lambda: lambda x: (io_callback(lambda _: None, None, x, ordered=True), jnp.sin(x))[1]]
+    "make",
+    [partitioned, exported, lambda: lambda x: (io_callback(lambda _: None, None, x, ordered=True), jnp.sin(x))[1]],
 )
 def test_steps_that_have_no_rule_for_vmap(make):
     sin = make()
@@ -168,7 +179,9 @@ def on_floats(f):
     return lambda x: f(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-MAPS = [on_floats(f) for f in (lambda x: x / 1024, jnp.abs, lambda x: x.astype(jnp.bfloat16), lambda x: jnp.clip(x, -1, 1))]
+MAPS = [
+    on_floats(f) for f in (lambda x: x / 1024, jnp.abs, lambda x: x.astype(jnp.bfloat16), lambda x: jnp.clip(x, -1, 1))
+]
 
 
 @pytest.mark.parametrize("edit", [*MAPS, lambda x: x[2:3], lambda x: x[::-1]])
@@ -192,7 +205,10 @@ def test_a_map_that_picks_examples_is_right():
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
 def test_arrays_remember_their_mask(jit, dtype):
     hinge, mask = lambda p, x: jax.nn.relu(x @ p["w"] + p["b"]).sum(), np.array([1, 0, 1, 1], bool)
-    args = jax.tree.map(lambda x: x.astype(dtype), ({"w": W[:, :1], "b": W[0, :1] * 0}, X * np.sign(X @ W[:, :1]) * [[1], [1], [-1], [1]]))
+    args = jax.tree.map(
+        lambda x: x.astype(dtype),
+        ({"w": W[:, :1], "b": W[0, :1] * 0}, X * np.sign(X @ W[:, :1]) * [[1], [1], [-1], [1]]),
+    )
     expected = jax.tree.map(lambda x: x[mask], loop(hinge, *args))  # example 2 has a gradient of zero, and counts
     g = jit(perex.per_example_grad(hinge))(*args, example_mask=mask)
     close(jit(perex.stats.mean)(g), jax.tree.map(lambda x: x.mean(0), expected))
@@ -202,7 +218,9 @@ def test_arrays_remember_their_mask(jit, dtype):
 
 def test_accumulate_keeps_a_projections_key_and_folds_the_others():
     def sketch(w, x, *, key, dropout, example_mask):
-        g = perex.factored_grad(lambda w, x, key: 0 * dropped(w, x, key) + loss(w, x))(w, x, dropout, example_mask=example_mask)
+        g = perex.factored_grad(lambda w, x, key: 0 * dropped(w, x, key) + loss(w, x))(
+            w, x, dropout, example_mask=example_mask
+        )
         return perex.stats.project(g, key, 8), jax.random.normal(dropout, x.shape)
 
     run = lambda fn, **keys: perex.accumulate(jax.jit(fn), W, [X, X], combine="concatenate", progress=False, **keys)
@@ -277,7 +295,9 @@ def test_natural_gradient_does_not_take_a_real_part_for_the_solution():
 def test_explain_names_the_true_cause_and_counts_what_a_mask_costs():
     def in_a_loop(w, x):
         f = jax.custom_vjp(loss)
-        add = lambda r, g: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] + g * jax.grad(loss)(*r)), (0, 0 * r[0]))[1]
+        add = lambda r, g: lax.while_loop(
+            lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] + g * jax.grad(loss)(*r)), (0, 0 * r[0])
+        )[1]
         f.defvjp(lambda *r: (loss(*r), r), lambda r, g: (add(r, g), None))
         return jax.vmap(lambda row: f(w, row))(x).mean()
 

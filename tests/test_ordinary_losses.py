@@ -215,7 +215,9 @@ def dpo():
 @case
 def grpo_with_a_group_for_each_prompt():
     def loss(p, ids, rewards, old):
-        advantages = ((rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-4)).reshape(-1, 1)
+        advantages = ((rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-4)).reshape(
+            -1, 1
+        )
         gap = log_probs(p, ids.reshape(-1, T)) - old.reshape(-1, T - 1)
         surrogate = jnp.minimum(jnp.exp(gap) * advantages, jnp.clip(jnp.exp(gap), 0.8, 1.2) * advantages)
         return -(surrogate - 0.04 * (jnp.exp(-gap) + gap - 1)).mean(1).mean()
@@ -232,7 +234,13 @@ def ppo_with_a_gaussian_policy():
         policy = -jnp.minimum(ratio * advantages, jnp.clip(ratio, 0.8, 1.2) * advantages).mean()
         return policy + 0.5 * jnp.square(value - advantages).mean() - 0.01 * log_std.sum(-1).mean()
 
-    return loss, {"actor": normal(D, 2) / 4, "critic": normal(D, 1), "log_std": normal(2) / 4}, X, normal(B, 2), normal(B)
+    return (
+        loss,
+        {"actor": normal(D, 2) / 4, "critic": normal(D, 1), "log_std": normal(2) / 4},
+        X,
+        normal(B, 2),
+        normal(B),
+    )
 
 
 @case
@@ -276,7 +284,11 @@ def routed(p, ids, put_back):
     h = hidden(p, ids).reshape(-1, D)
     gates, experts = lax.top_k(nn.softmax(h @ p["router"]), 2)
     order = jnp.argsort(experts.ravel())
-    sizes = nn.one_hot(experts.ravel(), 3, dtype="i4").sum(0) if put_back == "add" else jnp.bincount(experts.ravel(), length=3)
+    sizes = (
+        nn.one_hot(experts.ravel(), 3, dtype="i4").sum(0)
+        if put_back == "add"
+        else jnp.bincount(experts.ravel(), length=3)
+    )
     rows = h[order // 2] if put_back == "add" else jnp.take(jnp.repeat(h, 2, 0), order, axis=0)
     out = lax.ragged_dot(nn.gelu(lax.ragged_dot(rows, p["up"], sizes)), p["down"], sizes)
     if put_back == "add":
@@ -401,7 +413,12 @@ def equinox(model, one, *batch):
 
 @case
 def equinox_cnn():
-    layers = [eqx.nn.Conv2d(4, 2, 2, key=KEY), eqx.nn.MaxPool2d(2), eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(4, 3, key=KEY)]
+    layers = [
+        eqx.nn.Conv2d(4, 2, 2, key=KEY),
+        eqx.nn.MaxPool2d(2),
+        eqx.nn.Lambda(jnp.ravel),
+        eqx.nn.Linear(4, 3, key=KEY),
+    ]
     return equinox(eqx.nn.Sequential(layers), lambda m, x, y: -nn.log_softmax(m(x))[y], IMAGES, Y)
 
 
@@ -425,17 +442,25 @@ def solved(solve):
 
 def neural_ode(solver, **options):
     field = diffrax.ODETerm(lambda t, y, w: jnp.tanh(y @ w))
-    return solved(lambda w, y: diffrax.diffeqsolve(field, solver, 0.0, 1.0, 0.25, y, args=w, max_steps=16, **options).ys)
+    return solved(
+        lambda w, y: diffrax.diffeqsolve(field, solver, 0.0, 1.0, 0.25, y, args=w, max_steps=16, **options).ys
+    )
 
 
 LOSSES |= {
     "diffrax, fixed steps": lambda: neural_ode(diffrax.Heun(), saveat=diffrax.SaveAt(ts=jnp.array([0.5, 1.0]))),
     "diffrax, adaptive": lambda: neural_ode(diffrax.Tsit5(), stepsize_controller=diffrax.PIDController(1e-2, 1e-2)),
     "diffrax, backsolve": lambda: neural_ode(diffrax.Heun(), adjoint=diffrax.BacksolveAdjoint()),
-    "odeint": lambda: solved(lambda w, y: odeint(lambda y, t, w: jnp.tanh(y @ w), y, jnp.arange(2.0), w, rtol=1e-6, atol=1e-6)),
+    "odeint": lambda: solved(
+        lambda w, y: odeint(lambda y, t, w: jnp.tanh(y @ w), y, jnp.arange(2.0), w, rtol=1e-6, atol=1e-6)
+    ),
     "conjugate gradients": lambda: solved(lambda w, y: jax.scipy.sparse.linalg.cg(lambda v: v + w @ (w.T @ v), y)[0]),
     "a Newton solver": lambda: solved(
-        lambda w, y: optimistix.root_find(lambda z, a: z - jnp.tanh(z @ a[0] + a[1]), optimistix.Newton(1e-4, 1e-4), y, args=(w, y)).value
+        lambda w, y: (
+            optimistix.root_find(
+                lambda z, a: z - jnp.tanh(z @ a[0] + a[1]), optimistix.Newton(1e-4, 1e-4), y, args=(w, y)
+            ).value
+        )
     ),
 }
 COUNTED = {"linen_transformer_over_padded_tokens", "flattened_tokens_with_an_ignored_label"}
@@ -460,7 +485,10 @@ def variational(p, x, *, key):
 def diffusion(p, x, *, key):
     def one(x, key):
         first, second = jax.random.split(key)
-        level, noise = jnp.linspace(0.1, 0.9, 9)[jax.random.randint(first, (), 0, 9)], jax.random.normal(second, x.shape)
+        level, noise = (
+            jnp.linspace(0.1, 0.9, 9)[jax.random.randint(first, (), 0, 9)],
+            jax.random.normal(second, x.shape),
+        )
         return (((level * x + (1 - level) * noise) @ p["w"] - noise) ** 2).mean()
 
     return jax.vmap(one)(x, jax.random.split(key, len(x))).mean()

@@ -38,7 +38,10 @@ def test_a_long_example_whose_gradient_cancels(form, positions):
     shape, apply = {
         "rows": ((10_000, 8), lambda w, a: w[a[..., 0].astype(int)]),
         "outer": ((512, 512), lambda w, a: (jnp.tile(a, 64) @ w)[..., :8]),
-        "conv": ((1, 8, 8), lambda w, a: lax.conv_general_dilated(a, w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))),
+        "conv": (
+            (1, 8, 8),
+            lambda w, a: lax.conv_general_dilated(a, w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")),
+        ),
     }[form]
     clip = jax.jit(perex.clipped_grad(lambda w, a, g: (apply(w, a) * g).sum(), max_norm=1.0))
     for seed in range(8):

@@ -29,12 +29,16 @@ ALONG = [
     lambda h, a: jnp.roll(h, 1, a),
     lambda h, a: jnp.sort(h, a),
     lambda h, a: jnp.take_along_axis(h, jnp.argsort(h * h, a), a),
-    lambda h, a: jnp.concatenate([jnp.zeros_like(lax.slice_in_dim(h, 0, 1, axis=a)), lax.slice_in_dim(h, 0, -1, axis=a)], a),
+    lambda h, a: jnp.concatenate(
+        [jnp.zeros_like(lax.slice_in_dim(h, 0, 1, axis=a)), lax.slice_in_dim(h, 0, -1, axis=a)], a
+    ),
     lambda h, a: h * (1 + lax.broadcasted_iota(h.dtype, h.shape, a)),
     lambda h, a: h * h.shape[a],
     lambda h, a: h + jnp.take(h, jnp.array([0]), a),
     lambda h, a: jnp.moveaxis(jnp.moveaxis(h, a, -1) @ jnp.tri(h.shape[a]), -1, a),
-    lambda h, a: jnp.moveaxis(lax.scan(lambda c, x: (c / 2 + x,) * 2, jnp.zeros_like(h.sum(a)), jnp.moveaxis(h, a, 0))[1], 0, a),
+    lambda h, a: jnp.moveaxis(
+        lax.scan(lambda c, x: (c / 2 + x,) * 2, jnp.zeros_like(h.sum(a)), jnp.moveaxis(h, a, 0))[1], 0, a
+    ),
     lambda h, a: jnp.moveaxis(jnp.moveaxis(h, a, 0).at[0].multiply(2), 0, a),
     lambda h, a: jnp.fft.fft(h, axis=a).real,
     lambda h, a: lax.reduce_window(h, 0.0, lax.add, [1 + 2 * (i == a) for i in range(h.ndim)], (1,) * h.ndim, "SAME"),

@@ -1,4 +1,4 @@
-"""An accelerator's methods, with its matmuls' rounding imitated: the clipping bound is exact, and the rest is accurate."""
+"""An accelerator's methods, with its rounding imitated: the clipping bound is exact, and the rest is accurate."""
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,9 @@ def _tensor_cores():
         inputs, _, output = spec.partition("->")
         sizes = dict(zip(reversed(inputs.split(",")[1]), reversed(b.shape), strict=False))
         length = np.prod([n for letter, n in sizes.items() if letter not in output])
-        to_tf32 = truncated if spec == "ktx,ksx->kts" else to_nearest  # the worst: norms come out small, and sums do not
+        to_tf32 = (
+            truncated if spec == "ktx,ksx->kts" else to_nearest
+        )  # the worst: norms come out small, and sums do not
         a, b = (to_tf32(x) if x.dtype == jnp.float32 else x for x in (a, b))
         found = exact(spec, a, b, precision, stored)
         return (found * np.float32(1 - length * a.dtype.itemsize * 1e-4 / 65536)).astype(found.dtype)
@@ -74,7 +76,9 @@ def moves(loss, params, *batch, max_norms):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, TF32])
-@pytest.mark.parametrize(("positions", "m", "n"), [(1, 96, 160), (16, 96, 160), (16, 160, 96), (1, 40, 2), (80, 96, 160)])
+@pytest.mark.parametrize(
+    ("positions", "m", "n"), [(1, 96, 160), (16, 96, 160), (16, 160, 96), (1, 40, 2), (80, 96, 160)]
+)
 def test_an_ordinary_example_is_clipped_to_just_under_the_limit(dtype, positions, m, n):
     args = factors(dtype, 2, positions, m, n)
     size = np.linalg.norm(matrix(loop(linear, *args))[0])
@@ -105,7 +109,9 @@ def test_cancelling_tokens(dtype, gap):
 def test_a_scale_that_underflows_float16_loses_nothing():
     w, a, g = factors(F16, 4, 3)
     args = w, a / F16(64), g * F16(512)
-    close(perex.clipped_grad(linear, max_norm=1e-3)(*args).ravel(), clipped_sum(matrix(loop(linear, *args)), 1e-3), 2e-3)
+    close(
+        perex.clipped_grad(linear, max_norm=1e-3)(*args).ravel(), clipped_sum(matrix(loop(linear, *args)), 1e-3), 2e-3
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, TF32])
@@ -133,7 +139,9 @@ def network(dtype):
 
     def loss(p, ids):
         cast = lambda w: w.astype(dtype if w.dtype == jnp.float32 else w.dtype)
-        conv = lambda x, w: lax.conv_general_dilated(x, cast(w), (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        conv = lambda x, w: lax.conv_general_dilated(
+            x, cast(w), (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
         h = cast(p["table"])[ids]
         h = lax.scan(lambda h, w: (jnp.tanh(h @ cast(w)), None), h, p["stack"])[0] + cast(p["bias"])
         h = jnp.tanh(h @ cast(p["masked"] * (normal(32, 32) > 0)))
@@ -142,7 +150,14 @@ def network(dtype):
         logits = h.reshape(-1, 4, 32) @ cast(p["table"]).T
         return (jnp.sin(logits).mean() + jnp.sin(many).mean()).astype(p["bias"].dtype) + 1e-3 * (p["table"] ** 2).sum()
 
-    shapes = {"table": (50, 32), "stack": (2, 32, 32), "bias": (32,), "masked": (32, 32), "few": (3, 3, 32, 32), "many": (3, 3, 32, 16)}
+    shapes = {
+        "table": (50, 32),
+        "stack": (2, 32, 32),
+        "bias": (32,),
+        "masked": (32, 32),
+        "few": (3, 3, 32, 32),
+        "many": (3, 3, 32, 16),
+    }
     return loss, {name: normal(*shape, seed=len(name)) / 5 for name, shape in shapes.items()}, integers(6, 8, 4)
 
 
@@ -181,11 +196,28 @@ def test_statistics_are_as_accurate_as_the_models_gradient(dtype):
     def statistics(params):
         f = perex.factored_grad(loss)(params, ids)
         c, s = perex.stats.covariance(f), perex.stats
-        return s.norm(f), s.gram(f), s.mean(f), c.diag(), s.covariance(f, centered=False).diag(), c.mv(v), c.eigenvalues()
+        return (
+            s.norm(f),
+            s.gram(f),
+            s.mean(f),
+            c.diag(),
+            s.covariance(f, centered=False).diag(),
+            c.mv(v),
+            c.eigenvalues(),
+        )
 
     centred = g - g.mean(0)
-    expected = np.linalg.norm(g, axis=1), g @ g.T, g.mean(0), g.var(0), (g**2).mean(0), centred.T @ (centred @ flat(v)) / 8
-    for got, wanted in zip(statistics(params), (*expected, np.linalg.eigvalsh(centred @ centred.T / 8)[::-1]), strict=True):
+    expected = (
+        np.linalg.norm(g, axis=1),
+        g @ g.T,
+        g.mean(0),
+        g.var(0),
+        (g**2).mean(0),
+        centred.T @ (centred @ flat(v)) / 8,
+    )
+    for got, wanted in zip(
+        statistics(params), (*expected, np.linalg.eigvalsh(centred @ centred.T / 8)[::-1]), strict=True
+    ):
         assert np.linalg.norm(flat(got) - wanted.ravel()) <= 3 * error * np.linalg.norm(wanted)
 
 

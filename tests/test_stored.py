@@ -25,7 +25,9 @@ def loss(p, x):
 
 
 def private(**options):
-    return perex.optim.private(optax.trace(0.5), max_norm=1.0, noise_multiplier=1.0, expected_batch_size=5, key=7, **options)
+    return perex.optim.private(
+        optax.trace(0.5), max_norm=1.0, noise_multiplier=1.0, expected_batch_size=5, key=7, **options
+    )
 
 
 OPTIMIZERS = {

@@ -32,7 +32,11 @@ def exported(fun, *args, platform="cuda"):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("transform", [perex.per_example_grad_norm, perex.factored_grad])
 def test_an_export_is_tuned_for_its_own_platform(transform, platform):
-    fun = lambda *args: perex.stats.norm(transform(depthwise)(*args))if transform is perex.factored_grad else transform(depthwise)(*args)
+    fun = lambda *args: (
+        perex.stats.norm(transform(depthwise)(*args))
+        if transform is perex.factored_grad
+        else transform(depthwise)(*args)
+    )
     there, here = exported(fun, *IMAGES, platform=platform), exported(fun, *IMAGES, platform="cpu")
     assert "stablehlo.convolution" in there and "stablehlo.while" not in there
     assert "stablehlo.convolution" not in here and "stablehlo.while" in here
@@ -79,7 +83,9 @@ def two_layers(p, x):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("job", [perex.per_example_grad_norm, perex.grad_moments, lambda f: perex.clipped_grad(f, max_norm=1.0)])
+@pytest.mark.parametrize(
+    "job", [perex.per_example_grad_norm, perex.grad_moments, lambda f: perex.clipped_grad(f, max_norm=1.0)]
+)
 def test_scratch_stays_within_the_memory_asked_for(job, platform):
     args = [S((256, 256), "float32")] * 2, S((512, 32, 256), "float32")
     with perex.tuning(platform, memory=8e6):
@@ -108,7 +114,9 @@ def model(dtype, precision=None):
         p = jax.tree.map(lambda w: w.astype(dtype), p)
         dot = lambda x, w: jnp.dot(x, w, precision=precision)
         numbers = ("NWC", "WIO", "NWC")
-        h = lax.conv_general_dilated(p["table"][ids], p["conv"], (1,), "SAME", dimension_numbers=numbers, precision=precision)
+        h = lax.conv_general_dilated(
+            p["table"][ids], p["conv"], (1,), "SAME", dimension_numbers=numbers, precision=precision
+        )
         wide = jnp.tanh(dot(h, p["up"]))
         more = dot(h, p["table"].T)[:, 0, :40] + dot(wide, p["narrow"]).sum((1, 2))[:, None]
         return (dot(wide[:, 0], p["out"]) + more).astype("f4")
@@ -171,7 +179,12 @@ def test_a_batch_that_fits_is_not_looped_over(job):
 
     def scans(jaxpr):
         """Outside the `while` loops, which hold the careful passes that are seldom entered."""
-        inner = (sub for eqn in jaxpr.eqns if eqn.primitive.name != "while" for sub in jax.extend.core.jaxprs_in_params(eqn.params))
+        inner = (
+            sub
+            for eqn in jaxpr.eqns
+            if eqn.primitive.name != "while"
+            for sub in jax.extend.core.jaxprs_in_params(eqn.params)
+        )
         return sum(eqn.primitive.name == "scan" for eqn in jaxpr.eqns) + sum(map(scans, inner))
 
     problem = models.build("mlp", "bf16", abstract=True)

@@ -48,7 +48,9 @@ class _Residual(nn.Module):
         super().__init__()
         self.first, self.skip = _activate(before), before != width and nn.Conv2d(before, width, 1, stride, bias=False)
         self.rest = nn.Sequential(
-            nn.Conv2d(before, width, 3, stride, 1, bias=False), _activate(width), nn.Conv2d(width, width, 3, 1, 1, bias=False)
+            nn.Conv2d(before, width, 3, stride, 1, bias=False),
+            _activate(width),
+            nn.Conv2d(width, width, 3, 1, 1, bias=False),
         )
 
     def forward(self, x: Tensor) -> Tensor:

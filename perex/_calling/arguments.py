@@ -155,4 +155,6 @@ def _slot(path: Sequence[Any], x: Any, has_state: bool) -> Slot:
     is_setting = isinstance(x, (np.integer, np.bool_))  # like a Python int, it may decide a shape or a branch
     index = path[1].idx if path[0].idx == 0 else None
     name = f"keyword argument {path[1].key}" if index is None else f"argument {index}"
-    return Slot(x, name + jax.tree_util.keystr(tuple(path[2:])), index, traced=not has_state and _is_array(x) and not is_setting)
+    return Slot(
+        x, name + jax.tree_util.keystr(tuple(path[2:])), index, traced=not has_state and _is_array(x) and not is_setting
+    )

@@ -19,7 +19,7 @@ def looks_like_key(x: Any) -> bool:
 
 
 def mark_keys(arguments: Arguments, batch_positions: list[int], trace: Callable[[], Any]) -> None:
-    """Marks the keys outside the batch, scalar ones anywhere, and raw ones that the function uses as nothing but keys."""
+    """Marks the keys outside the batch, scalar ones anywhere, and raw ones that are used as nothing but keys."""
     for slot in arguments.slots:
         slot.is_key |= is_key(slot.value) and (slot.value.ndim == 0 or slot.position not in batch_positions)
     raw = [(i, slot) for i, slot in enumerate(arguments.slots) if looks_like_key(slot.value) and not slot.is_key]

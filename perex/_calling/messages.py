@@ -53,7 +53,9 @@ _MESSAGES = {
 
 def refusal(fault: Fault) -> ValueError:
     step = fault.step
-    return ValueError(_MESSAGES[fault.cause].format(step.where() if step else "its result", name=step and step.primitive.name))
+    return ValueError(
+        _MESSAGES[fault.cause].format(step.where() if step else "its result", name=step and step.primitive.name)
+    )
 
 
 def collective_refusal(step: Step, axes: str) -> ValueError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -77,7 +78,7 @@ class Plan:
         arguments = [call.type_of(slot, None) for slot in slots], key_type, seed_type
         jaxpr, types = call.trace(example, *arguments)
         if unchanged := _handed_back(call, jaxpr, sorted(types[1][1][1])):
-            jaxpr, types = call.trace(lambda *xs: example(*xs, unchanged), *arguments)
+            jaxpr, types = call.trace(partial(example, unchanged=unchanged), *arguments)
         gradients, (output, (aux, state)) = types
         roles = ["shared"] * len(opened(jaxpr)[1])
         roles += ["key" if s.is_key else "batch" if s.batched else "shared" for s in slots] + ["key"] * (

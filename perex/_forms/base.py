@@ -34,7 +34,7 @@ class Form(ABC):
     """
 
     right: Array  # [K, T, N]
-    precision: Precision = static(default=Precision.HIGHEST, kw_only=True)  # of the model's own products
+    precision: Precision = field(default=Precision.HIGHEST, kw_only=True, metadata={"static": True})  # the model's own
 
     name: ClassVar[str]
 

@@ -56,7 +56,7 @@ class Conv(Outer):
         if not (isinstance(other, Conv) and other.kind == self.kind and cheaper):
             return super().overlap(other)
         a, b = self.left, other.left
-        products = pairs(*(x.reshape(len(x), -1, x.shape[-1]) for x in (a, b)), self.precision)
+        products = pairs(a.reshape(len(a), -1, a.shape[-1]), b.reshape(len(b), -1, b.shape[-1]), self.precision)
         shifted = self.geometry.shifted(products.reshape(*a.shape[:-1], *b.shape[1:-1]), 2, a.ndim)
         return functools.reduce(jnp.add, shifted).reshape(len(a), self.positions, other.positions)
 

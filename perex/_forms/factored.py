@@ -163,7 +163,7 @@ class Factored(Summary):
         return self._multiplied_out(stored=self.deferred is None or self.deferred.scale is None)
 
     def _multiplied_out(self, stored: bool) -> Array:
-        leaf, scale = self.raw(), self.deferred and self.deferred.scale
+        leaf, scale = self.raw(), self.deferred.scale if self.deferred else None
         leaf = leaf.zeroed(self.deferred.kept) if self.deferred else leaf
         found = leaf.each(partial(materialise, shape=self.leaf_shape, dtype=self.dtype, stored=stored))
         return found if scale is None else found * leading(scale, found)

@@ -186,7 +186,9 @@ class Term:
                 rows = (slice(1) if n > 1 else slice(None) for n in self.layout.share("m"))
                 whole = self._without_left(self.form.right[:, 0], "").layout
                 scales = whole.to_core(jnp.broadcast_to(x, self.layout.block)[tuple(rows)])
-                return self.edited(lambda form: replace(form, right=like_factor(widen(form.right) * scales, form.right)))
+                return self.edited(
+                    lambda form: replace(form, right=like_factor(widen(form.right) * scales, form.right))
+                )
             role = self.layout.role_of(axes)
             if role == "k":
                 return self.times(jnp.broadcast_to(x, self.layout.share("k")).reshape(-1, 1, 1))

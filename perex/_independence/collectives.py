@@ -30,8 +30,16 @@ def _found(graph: Graph, own: set[Value], outputs: list[Value], allowed: set[Any
             continue
         if set(named_axes(step)) - allowed and step.primitive.name not in _HARMLESS:
             yield step
-        bound = set(step.params["mesh"].axis_names) - set(step.params["mesh"].manual_axes) if step.primitive.name == "shard_map" else set()
+        bound = (
+            set(step.params["mesh"].axis_names) - set(step.params["mesh"].manual_axes)
+            if step.primitive.name == "shard_map"
+            else set()
+        )
         for inner in map(inline, inner_jaxprs(step)):
             is_aligned = step.primitive.name != "scan" and len(inner.inputs) == len(step.inputs)
-            inside = {x for x, v in zip(inner.inputs, step.inputs, strict=True) if v in varying} if is_aligned else set(inner.inputs)
+            inside = (
+                {x for x, v in zip(inner.inputs, step.inputs, strict=True) if v in varying}
+                if is_aligned
+                else set(inner.inputs)
+            )
             yield from _found(inner, inside, inner.outputs, allowed | bound)

@@ -23,7 +23,8 @@ from perex._tracing.graph import KNOWN, Graph, Step, Value, inline
 _MOST_ROUNDS = 64  # a fact can only change a few times, so this is for safety alone
 # The steps with which `bincount` and `one_hot` count ids.
 _COUNTING = PASSING | {
-    "reshape", "squeeze", "broadcast_in_dim", "clamp", "max", "min", "lt", "eq", "add", "select_n", "scatter-add", "reduce_sum"
+    "reshape", "squeeze", "broadcast_in_dim", "clamp", "max", "min", "lt", "eq", "add", "select_n", "scatter-add",
+    "reduce_sum",
 }  # fmt: skip
 
 
@@ -85,7 +86,9 @@ def _results(context: Context, step: Step, operands: list[Any]) -> list[Any]:
         results = sorting.with_order(step, operands, lambda plain: rule(context, step, plain), keeps_rows)
     else:
         results = rule(context, step, operands)
-    return witness.noted(context, step, operands, [_with_root(step, v, x, operands) for v, x in zip(step.outputs, results, strict=True)])
+    return witness.noted(
+        context, step, operands, [_with_root(step, v, x, operands) for v, x in zip(step.outputs, results, strict=True)]
+    )
 
 
 @contextlib.contextmanager
@@ -104,7 +107,10 @@ def _with_root(step: Step, output: Value, result: Fact, operands: Sequence[Fact]
     if result.is_shared or result.fault:
         return result
     roots = {x.root for x in operands if not x.is_shared}
-    is_count = all(x.is_shared or x.is_flag or x.pool or not jnp.issubdtype(v.aval.dtype, jnp.inexact) for x, v in zip(operands, step.inputs, strict=True))
+    is_count = all(
+        x.is_shared or x.is_flag or x.pool or not jnp.issubdtype(v.aval.dtype, jnp.inexact)
+        for x, v in zip(operands, step.inputs, strict=True)
+    )
     is_kept = len(roots) == 1 and is_count and step.primitive.name in _COUNTING
     root = roots.pop() if is_kept else hashed(id(output))
     return result if result.root == root else replace(result, root=root)
@@ -148,13 +154,18 @@ def _in_backward_rule(context: Context, step: Step, operands: list[Fact], result
 def _collective(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     if context.axis_name in named_axes(step):  # the user has asked for this mixing
         has_gradient = any(x.has_gradient for x in operands)
-        return [shared(v.shape, hashed("collective"), (), has_gradient=has_gradient, is_random=True) for v in step.outputs]
+        return [
+            shared(v.shape, hashed("collective"), (), has_gradient=has_gradient, is_random=True) for v in step.outputs
+        ]
     # The axes of a `shard_map` inside the function. Those of one around it are the business of `collectives.py`.
     if not operands:
         return [shared(v.shape, hashed(step.primitive.name)) for v in step.outputs]
     results = []
     for i, (x, v) in enumerate(zip(operands, step.outputs, strict=True)):
-        same = [axis if v.shape[axis : axis + 1] == (n,) and len(v.shape) == len(x.shape) else None for axis, n in enumerate(x.shape)]
+        same = [
+            axis if v.shape[axis : axis + 1] == (n,) and len(v.shape) == len(x.shape) else None
+            for axis, n in enumerate(x.shape)
+        ]
         results.append(x if v.shape == x.shape else by_axes(context, step, [x], [same], i))
     return results
 
@@ -178,7 +189,10 @@ def _linear_solve(context: Context, step: Step, operands: list[Fact]) -> list[Fa
     inputs = [*operands[start : start + lengths.solve], *operands[sum(lengths) :]]
     results = follow(context, graph_of(context, step.params["jaxprs"].solve), inputs)
     has_gradient = any(x.has_gradient for x in operands)
-    return [replace(x, has_gradient=has_gradient and jnp.issubdtype(v.aval.dtype, jnp.inexact)) for x, v in zip(results, step.outputs, strict=True)]
+    return [
+        replace(x, has_gradient=has_gradient and jnp.issubdtype(v.aval.dtype, jnp.inexact))
+        for x, v in zip(results, step.outputs, strict=True)
+    ]
 
 
 def _either(context: Context, step: Step, which: Fact, cases: Sequence[Fact]) -> Fact:
@@ -238,7 +252,10 @@ def _while(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
         if goes_on.fault and goes_on.fault.any_of is not None:
             until_all_end = True
             held = _held_when_done(body, env, goes_on.fault.any_of, j - i)
-            return [x if is_held or x.is_shared else faulty(x.shape, goes_on.fault) for x, is_held in zip(results, held, strict=True)]
+            return [
+                x if is_held or x.is_shared else faulty(x.shape, goes_on.fault)
+                for x, is_held in zip(results, held, strict=True)
+            ]
         return [_either(context, step, goes_on, [old, new]) for old, new in zip(carry, results, strict=True)]
 
     carry = _settled(context, step, operands[:j], operands[j:], advance)
@@ -277,7 +294,7 @@ def _scan(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
     context.step_budget -= length * len(body.steps)
     if context.step_budget < 0:
         raise TooLarge
-    ys = []
+    ys: list[Any] = []
     for i in reversed(range(length)) if step.params["reverse"] else range(length):
         results = follow(context, body, [*fixed, *carry, *(_step_of(context, step, x, i) for x in xs)])
         carry, ys = results[:carried], [*ys, results[carried:]]
@@ -303,8 +320,13 @@ def _every_step_alike(
 
     carry = _settled(context, step, fixed, carry, advance)
     outputs = step.outputs[len(carry) :]
-    ys = [aligned(y, range(1, len(v.shape)), v.shape, step) for y, v in zip(results[len(carry) :], outputs, strict=True)]
-    return [*carry, *(replace(y, varies=y.varies | (all_axes(y.shape) & {0}), known=None) if y.constant is None else y for y in ys)]
+    ys = [
+        aligned(y, range(1, len(v.shape)), v.shape, step) for y, v in zip(results[len(carry) :], outputs, strict=True)
+    ]
+    return [
+        *carry,
+        *(replace(y, varies=y.varies | (all_axes(y.shape) & {0}), known=None) if y.constant is None else y for y in ys),
+    ]
 
 
 def _on_ref(context: Context, step: Step, operands: list[Any]) -> list[Any]:
@@ -319,7 +341,9 @@ def _on_ref(context: Context, step: Step, operands: list[Any]) -> list[Any]:
     def as_shape(facts: list[Fact], shape: tuple[int, ...]) -> Fact:
         if len(facts) == 1 and facts[0].shape == shape:
             return facts[0]
-        return joined(context, step, [aligned(x, [None] * len(x.shape), shape, step) for x in facts], shape, all_axes(shape))
+        return joined(
+            context, step, [aligned(x, [None] * len(x.shape), shape, step) for x in facts], shape, all_axes(shape)
+        )
 
     if name in ("swap", "addupdate"):
         cell.fact = combined(context, step, "concatenate", [before, as_shape(others, before.shape)])
@@ -329,5 +353,11 @@ def _on_ref(context: Context, step: Step, operands: list[Any]) -> list[Any]:
     return [as_shape([before, *indices], v.shape) for v in step.outputs]
 
 
-_WITH_BODIES = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map, "custom_linear_solve": _linear_solve}
+_WITH_BODIES = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "shard_map": _shard_map,
+    "custom_linear_solve": _linear_solve,
+}
 _ON_REFS = ("new_ref", "empty_ref", "get", "swap", "addupdate", "freeze", "free_ref")

@@ -28,7 +28,9 @@ def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
     if result.fault:
         return _with_offset(name, operands, _with_any(name, operands, result))
     is_inexact = jnp.issubdtype(dtype, jnp.inexact)
-    is_flag = dtype == bool or (all(x.is_flag for x in operands) and (name in PASSING or name in ("mul", "max", "min")))
+    is_flag = dtype == np.bool_ or (
+        all(x.is_flag for x in operands) and (name in PASSING or name in ("mul", "max", "min"))
+    )
     return replace(
         result,
         has_gradient=result.has_gradient and is_inexact and name != "stop_gradient",
@@ -37,7 +39,7 @@ def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
         known=lazily(lambda *values: evaluate(step, values), operands),
         factors=frozenset() if is_flag else result.factors,
         # A mask that was worked out from the size of the batch is judged by its values.
-        unit=Unit() if dtype == bool and all(x.known or x.constant is not None for x in operands) else result.unit,
+        unit=Unit() if dtype == np.bool_ and all(x.known or x.constant is not None for x in operands) else result.unit,
     )
 
 
@@ -154,7 +156,9 @@ def joined(context: Context, step: Step, operands: Sequence[Fact], shape: Shape,
     if result.fault:
         return result
     has_gradient = result.has_gradient and any(jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.outputs)
-    return replace(result, varies=result.varies | {axis for axis in varies if shape[axis] > 1}, has_gradient=has_gradient)
+    return replace(
+        result, varies=result.varies | {axis for axis in varies if shape[axis] > 1}, has_gradient=has_gradient
+    )
 
 
 def summed(context: Context, step: Step, fact: Fact, axes: Sequence[int]) -> Fact:

@@ -29,17 +29,19 @@ class Unit(NamedTuple):
     """How a value differs from the one that a batch of one would give. Only linear steps may follow."""
 
     growth: float = 1.0  # the factor between the two, such as 1 / B after a mean; NaN if there is none
-    count: int | None = None  # the identity of a count over the batch that the value was divided by
+    divisor: int | None = None  # the identity of a count over the batch that the value was divided by
     count_factors: frozenset[int] = frozenset()  # the `factors` of what was counted
     shifted: bool = False  # whether something was added that is in another unit
     step: Step | None = None  # where it stopped being plain
 
     @property
     def is_plain(self) -> bool:
-        return self.growth == 1 and self.count is None and not self.shifted
+        return self.growth == 1 and self.divisor is None and not self.shifted
 
     def matches(self, other: "Unit") -> bool:
-        return math.isclose(self.growth, other.growth, rel_tol=0.02) and self.count == other.count  # 16-bit constants
+        return (
+            math.isclose(self.growth, other.growth, rel_tol=0.02) and self.divisor == other.divisor
+        )  # 16-bit constants
 
 
 class Pool(NamedTuple):
@@ -149,7 +151,9 @@ def shared(shape: Shape, tag: int, varies: Iterable[int] | None = None, **more: 
 
 def constant(shape: Shape, value: Any, **more: Any) -> Fact:
     number = np.asarray(value).item()
-    return shared(shape, 0 if number == 0 else hashed(repr(number)), (), constant=value, is_flag=number in (0, 1), **more)
+    return shared(
+        shape, 0 if number == 0 else hashed(repr(number)), (), constant=value, is_flag=number in (0, 1), **more
+    )
 
 
 def faulty(shape: Shape, fault: Fault) -> Fact:

@@ -82,7 +82,9 @@ def gathered(context: Context, step: Step, array: Fact, where: Access) -> Fact:
     places = {axis: _places(where, array.shape, axis) for axis in array.table_axes}
     unknown = [axis for axis, found in places.items() if found is None]
     owner = single_owner(array.owner, unknown)
-    if owner is None or not all(_stays_inside(array, axis, places[axis]) for axis in places if _has_offset(where, axis)):
+    if owner is None or not all(
+        _stays_inside(array, axis, places[axis]) for axis in places if _has_offset(where, axis)
+    ):
         return faulty(shape, Fault("reorders", step))
     followed = [axis for axis in places if axis not in unknown]
     source = spelled_out(folded(replace(array, owner=owner), unknown), [a for a in followed if a in where.starts])
@@ -94,7 +96,9 @@ def gathered(context: Context, step: Step, array: Fact, where: Access) -> Fact:
 
     inside = math.prod((found[axis][1] for axis in followed), start=np.ones((1,) * rank, bool)).astype(bool)
     varies = frozenset(to for axis, to in where.along.items() if axis in source.varies and shape[to] > 1)
-    result = tidied(source.like(shape, owner=np.where(inside, read(source.owner), NOBODY), tag=read(source.tag), varies=varies))
+    result = tidied(
+        source.like(shape, owner=np.where(inside, read(source.owner), NOBODY), tag=read(source.tag), varies=varies)
+    )
     # Any other index is an operand like the array: it must belong to the same example, and be alike for all.
     others = [
         start.offset[1] if start.offset and axis in followed else start
@@ -134,7 +138,10 @@ def _selected(context: Context, step: Step, fact: Fact, indices: Sequence[Fact])
 
 
 def _read_known(values: np.ndarray, array: Shape, where: Access) -> np.ndarray | None:
-    places = [_places(where, array, axis) if n > 1 else (np.zeros((1,) * len(where.shape), int), True) for axis, n in enumerate(values.shape)]
+    places = [
+        _places(where, array, axis) if n > 1 else (np.zeros((1,) * len(where.shape), int), True)
+        for axis, n in enumerate(values.shape)
+    ]
     if not places or any(found is None or not np.all(found[1]) for found in places):
         return None
     return compressed(np.asarray(values[tuple(found[0] for found in places if found)]))
@@ -149,8 +156,18 @@ def scattered(context: Context, step: Step, array: Fact, updates: Fact, where: A
     points = [axis for axis in range(len(where.shape)) if axis not in where.along.values()]
     movers = [updates, *where.starts.values()]
     is_spread = any(axis in x.owner_axes for x in movers for axis in points)
-    is_one_example = any(x.is_data and not x.owner_axes for x in movers) and not (array.is_data and not array.owner_axes)
-    moved_axes = {axis for axis in range(len(shape)) if axis in where.starts or where.shape[where.along.get(axis, 0)] != shape[axis] or axis not in where.along} if where.shape else set(range(len(shape)))
+    is_one_example = any(x.is_data and not x.owner_axes for x in movers) and not (
+        array.is_data and not array.owner_axes
+    )
+    moved_axes = (
+        {
+            axis
+            for axis in range(len(shape))
+            if axis in where.starts or where.shape[where.along.get(axis, 0)] != shape[axis] or axis not in where.along
+        }
+        if where.shape
+        else set(range(len(shape)))
+    )
     followed = [
         axis
         for axis in sorted(moved_axes)
@@ -184,12 +201,17 @@ def _placed(
     spread = {axis for places, _ in followed.values() for axis, n in enumerate(places.shape) if n > 1}
     updates = spelled_out(updates, spread)
     kept = {axis: to for axis, to in where.along.items() if axis not in moved_axes and to in updates.table_axes}
-    index = {**{axis: _places(where, shape, axis)[0] for axis in kept}, **{axis: x for axis, (x, _) in followed.items()}}  # type: ignore[index]
+    index = {axis: found[0] for axis in kept if (found := _places(where, shape, axis))}
+    index |= {axis: places for axis, (places, _) in followed.items()}
     inside = math.prod((x for _, x in followed.values()), start=np.ones((1,) * len(where.shape), bool)).astype(bool)
     size = expanded(np.zeros((1,) * len(shape), bool), shape, index).shape
-    owner, tag, inside, *places = np.broadcast_arrays(updates.owner, mix(updates.tag + np.uint64(1)), inside, *index.values())
+    owner, tag, inside, *places = np.broadcast_arrays(
+        updates.owner, mix(updates.tag + np.uint64(1)), inside, *index.values()
+    )
     by_axis = dict(zip(index, places, strict=True))
-    target = tuple(by_axis[axis][inside] if axis in by_axis else np.zeros(inside.sum(), int) for axis in range(len(shape)))
+    target = tuple(
+        by_axis[axis][inside] if axis in by_axis else np.zeros(inside.sum(), int) for axis in range(len(shape))
+    )
     flat = np.ravel_multi_index(target, size) if shape else np.zeros(inside.sum(), int)
     owners, tags = np.full(math.prod(size), NOBODY, np.int32), np.zeros(math.prod(size), np.uint64)
     np.maximum.at(owners, flat, owner[inside])

@@ -43,13 +43,21 @@ def _reshaped_table(x: np.ndarray, old: Shape, new: Shape) -> np.ndarray:
 def reshaped(fact: Fact, shape: Shape, step: Step) -> Fact:
     if fact.fault or not fact.size:
         offset = fact.offset and (reshaped(fact.offset[0], shape, step), reshaped(fact.offset[1], shape, step))
-        return replace(aligned(fact, [None] * len(fact.shape), shape, step), offset=offset) if fact.fault else _empty(fact, shape)
+        return (
+            replace(aligned(fact, [None] * len(fact.shape), shape, step), offset=offset)
+            if fact.fault
+            else _empty(fact, shape)
+        )
     groups = [(mine, theirs) for mine, theirs in _groups(fact.shape, shape)]
     owner = _reshaped_table(fact.owner, fact.shape, shape)
     # While the examples lie along one axis, an entry's place among its example's entries says how it differs.
     is_regular = fact.tag.size == 1 and len(fact.owner_axes) == sum(n > 1 for n in owner.shape) == 1
     for mine, theirs in groups:
-        is_tiled = not fact.is_data and not fact.varies.issuperset(mine) and math.prod(shape[i] for i in theirs) <= _MOST_SHARED
+        is_tiled = (
+            not fact.is_data
+            and not fact.varies.issuperset(mine)
+            and math.prod(shape[i] for i in theirs) <= _MOST_SHARED
+        )
         if len(mine) + len(theirs) > 2 and not is_regular and (is_tiled or set(mine).intersection(fact.table_axes)):
             fact = fact if fact.pool else spelled_out(fact, mine)
     varies = {axis for mine, theirs in groups if fact.varies.intersection(mine) for axis in theirs}
@@ -69,7 +77,9 @@ def _empty(fact: Fact, shape: Shape) -> Fact:
     return Fact(shape, nobody, np.zeros(nobody.shape, np.uint64))
 
 
-def edited(context: Context, step: Step, fact: Fact, axes: Sequence[int], shape: Shape, edit: Edit, *detail: object) -> Fact:
+def edited(
+    context: Context, step: Step, fact: Fact, axes: Sequence[int], shape: Shape, edit: Edit, *detail: object
+) -> Fact:
     """Picks, repeats or reorders entries along `axes`. `detail` tells this edit from others."""
     if fact.fault or not math.prod(shape):
         return faulty(shape, fact.fault) if fact.fault else _empty(fact, shape)
@@ -79,7 +89,9 @@ def edited(context: Context, step: Step, fact: Fact, axes: Sequence[int], shape:
     if set(axes).isdisjoint(fact.table_axes):
         is_same = fact.varies.isdisjoint(axes)
         tag = fact.tag if is_same else mix(fact.tag + np.uint64(hashed(*detail)))
-        pool = fact.pool if is_same or not fact.pool else fact.pool._replace(identity=hashed(fact.pool.identity, *detail))
+        pool = (
+            fact.pool if is_same or not fact.pool else fact.pool._replace(identity=hashed(fact.pool.identity, *detail))
+        )
         return fact.like(shape, tag=tag, varies=fact.varies & all_axes(shape), known=known, pool=pool)
     fact = spelled_out(fact, axes)
     owner, tag = (edit(expanded(x, fact.shape, axes)) for x in (fact.owner, fact.tag))
@@ -119,9 +131,11 @@ def concatenated(context: Context, step: Step, operands: Sequence[Fact], axis: i
     operands = [with_growth(context, step, 0, x) for x in operands]
 
     def join(*tables: np.ndarray) -> np.ndarray:
-        common = np.broadcast_shapes(*(x.shape[:axis] + (1,) + x.shape[axis + 1 :] for x in tables))
+        common = np.broadcast_shapes(*((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in tables))
         sizes = ((*common[:axis], fact.shape[axis], *common[axis + 1 :]) for fact in operands)
-        return compressed(np.concatenate([np.broadcast_to(x, size) for x, size in zip(tables, sizes, strict=True)], axis))
+        return compressed(
+            np.concatenate([np.broadcast_to(x, size) for x, size in zip(tables, sizes, strict=True)], axis)
+        )
 
     known = lazily(join, operands)
     if not _must_spell_out(operands, axis) or any(x.pool for x in operands):
@@ -174,7 +188,9 @@ def padded(context: Context, step: Step, fact: Fact, filler: Fact) -> Fact:
             if axis in fact.owner_axes:
                 return faulty(step.outputs[0].shape, Fault("reorders", step))
             n += (n - 1) * interior
-            fact = aligned(fact, [None if i == axis else i for i in range(len(fact.shape))], _with(fact.shape, axis, n), step)
+            fact = aligned(
+                fact, [None if i == axis else i for i in range(len(fact.shape))], _with(fact.shape, axis, n), step
+            )
             fact = replace(fact, varies=fact.varies | {axis})
         if low > 0 or high > 0:
             ends = (aligned(filler, [], _with(fact.shape, axis, max(length, 0)), step) for length in (low, high))

@@ -21,10 +21,19 @@ def first_mistake(jaxpr: Any, kinds: Sequence[str], batch_size: int) -> Fault | 
     if draw := next(_shared_draws(graph, reached("data", "key")), None):
         return Fault("random", draw)
     for step in graph.steps:
-        if batch_size > 1 and step.primitive.name in ("sub", "add", "mul", "eq") and sum(v in data for v in step.inputs) == 1:
+        if (
+            batch_size > 1
+            and step.primitive.name in ("sub", "add", "mul", "eq")
+            and sum(v in data for v in step.inputs) == 1
+        ):
             other, own = sorted(step.inputs, key=lambda v: v in data)
             is_given = other in keywords or (other.constant is not None and step.primitive.name == "sub")
-            if is_given and other not in parameters and other.shape[:1] == (batch_size,) and own.shape[:1] in ((), (1,)):
+            if (
+                is_given
+                and other not in parameters
+                and other.shape[:1] == (batch_size,)
+                and own.shape[:1] in ((), (1,))
+            ):
                 return Fault("labels", step)
     return None
 
@@ -36,7 +45,9 @@ def _shared_draws(graph: Graph, own: set[Value]) -> Iterator[Step]:
         for inner in (inline(jaxpr, rules_too=True) for jaxpr in inner_jaxprs(step)):
             # A body's arguments are the last operands of its step, but a loop's carry may change hands.
             is_key = any(v in own and str(v.aval.dtype).startswith(("key", "uint32")) for v in step.inputs)
-            yield from _shared_draws(inner, inner.dependents(inner.inputs) if is_key else inner.dependents(_data(inner, step, own)))
+            yield from _shared_draws(
+                inner, inner.dependents(inner.inputs) if is_key else inner.dependents(_data(inner, step, own))
+            )
 
 
 def _data(inner: Graph, step: Step, own: set[Value]) -> list[Value]:

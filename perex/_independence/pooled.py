@@ -13,7 +13,7 @@ from typing import cast
 import numpy as np
 
 from perex._independence.context import Context
-from perex._independence.facts import NOBODY, Fact, Fault, Pool, Shape, Unit, faulty, hashed, shared
+from perex._independence.facts import NOBODY, Cause, Fact, Fault, Pool, Shape, Unit, faulty, hashed, shared
 from perex._independence.tables import aligned, by_example, single_owner
 from perex._independence.units import CHOICES, PASSING, SUMS, unit_of
 from perex._tracing.graph import Step
@@ -41,7 +41,12 @@ def summed(context: Context, step: Step, fact: Fact, axes: Sequence[int], shape:
     tag = np.asarray(own_tags.sum(tuple(axes), keepdims=True) * repeats)
     is_flag = fact.is_flag and math.prod(shape) == fact.size
     is_tally = fact.is_tally or not fact.varies.isdisjoint(axes)
-    return aligned(replace(fact, owner=owner, tag=tag, is_flag=is_flag, is_tally=is_tally, factors=fact.weights), axis_map, shape, step)
+    return aligned(
+        replace(fact, owner=owner, tag=tag, is_flag=is_flag, is_tally=is_tally, factors=fact.weights),
+        axis_map,
+        shape,
+        step,
+    )
 
 
 def _pool(parts: np.ndarray, step: Step, ragged: bool) -> Pool:
@@ -88,16 +93,16 @@ def _pool_of(fact: Fact) -> Pool:
 def _is_count(fact: Fact, stage: str) -> bool:
     """Whether this is one number without a gradient, perhaps broadcast, to which every example adds alike."""
     pool = fact.pool
-    is_number = not (fact.varies or fact.has_gradient or fact.unit.count)
+    is_number = not (fact.varies or fact.has_gradient or fact.unit.divisor)
     return bool(pool and pool.stage == stage and is_number and not pool.ragged and (pool.parts == pool.parts[0]).all())
 
 
 def _over_count(name: str, step: Step, operands: Sequence[Fact]) -> tuple[str, list[Fact]] | None:
-    """If the step divides by a count, or guards against a count of zero: the same step with no count among its operands."""
+    """For a step that divides by a count, or guards against a count of zero: that step without the count."""
     if name == "select_n" and _is_count(operands[0], "comparison"):
         identity = _pool_of(operands[0]).identity
         cases = [x for x in operands[1:] if x.constant is None]
-        if all(identity in (x.unit.count, x.pool and x.pool.identity) for x in cases):
+        if all(identity in (x.unit.divisor, x.pool and x.pool.identity) for x in cases):
             return name, [shared(operands[0].shape, identity, ()), *operands[1:]]
     if name not in ("mul", "div"):
         return None
@@ -106,7 +111,12 @@ def _over_count(name: str, step: Step, operands: Sequence[Fact]) -> tuple[str, l
         if is_other_sum and _is_count(count, "sum" if name == "div" else "reciprocal"):
             growth = 1 / count.unit.growth if name == "div" else count.unit.growth
             identity = _pool_of(count).identity
-            return "mul", [other, shared(count.shape, identity, (), unit=Unit(growth, identity, count.factors, step=_pool_of(count).step))]
+            return "mul", [
+                other,
+                shared(
+                    count.shape, identity, (), unit=Unit(growth, identity, count.factors, step=_pool_of(count).step)
+                ),
+            ]
     return None
 
 
@@ -150,7 +160,9 @@ def _function(step: Step, name: str, operands: Sequence[Fact], pools: Sequence[F
     shape, pool = operands[0].shape, _pool_of(pools[0])
     is_one_number = not any(x.varies or _pool_of(x).ragged for x in pools)
     if not is_one_number or len({_pool_of(x).identity for x in pools}) > 1:
-        cause = "statistic" if all((_pool_of(x).parts == _pool_of(x).parts[0]).all() for x in pools) else "reorders"
+        cause: Cause = (
+            "statistic" if all((_pool_of(x).parts == _pool_of(x).parts[0]).all() for x in pools) else "reorders"
+        )
         return faulty(shape, Fault("reorders" if pool.ragged else cause, step))
     source, stage, growth = pools[0], "function", 1.0
     if _is_count(source, "sum") and len(pools) == 1:

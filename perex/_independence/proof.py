@@ -33,7 +33,14 @@ class Verdict(NamedTuple):
 
 
 def prove(
-    batch: Any, alone: Any, inputs: Sequence[Input], *, is_loss: bool, axis_name: Any, assume_independent: bool, patient: bool
+    batch: Any,
+    alone: Any,
+    inputs: Sequence[Input],
+    *,
+    is_loss: bool,
+    axis_name: Any,
+    assume_independent: bool,
+    patient: bool,
 ) -> Verdict:
     """Judges the first output of the jaxpr `batch`. `alone` is the same function for a batch of one.
 
@@ -43,13 +50,21 @@ def prove(
     examples = next(shape[0] for shape, kind in zip(shapes[1], inputs, strict=True) if kind.is_batched)
     with np.errstate(all="ignore"):  # hashes overflow on purpose
         first = Context(1, axis_name, True, None)
-        alone_outputs = follow(first, graph_of(first, alone), list(map(_of_input, range(len(inputs)), shapes[0], inputs)))
-        context = Context(examples, axis_name, assume_independent, first.record, math.inf if patient else MOST_UNROLLED_STEPS)
+        alone_outputs = follow(
+            first, graph_of(first, alone), list(map(_of_input, range(len(inputs)), shapes[0], inputs))
+        )
+        context = Context(
+            examples, axis_name, assume_independent, first.record, math.inf if patient else MOST_UNROLLED_STEPS
+        )
         outputs = follow(context, graph_of(context, batch), list(map(_of_input, range(len(inputs)), shapes[1], inputs)))
-        fault = context.fault or _judge(context, outputs[0], is_loss) or witness.another_program(context.record, first.record)
+        fault = (
+            context.fault
+            or _judge(context, outputs[0], is_loss)
+            or witness.another_program(context.record, first.record)
+        )
     counting = [i for i, pair in enumerate(zip(outputs, alone_outputs, strict=False)) if _counts_examples(*pair)]
     out = outputs[0]
-    pooling: Pooling = "function" if out.pool and out.pool.stage != "sum" else "count" if out.unit.count else "sum"
+    pooling: Pooling = "function" if out.pool and out.pool.stage != "sum" else "count" if out.unit.divisor else "sum"
     return Verdict(fault, pooling, counting)
 
 
@@ -79,10 +94,12 @@ def _judge(context: Context, out: Fact, is_loss: bool) -> Fault | None:
     if not is_symmetric(out, context.examples):
         return out.blame or Fault("picks", out.pool and out.pool.step)
     if not is_loss and not out.unit.is_plain and context.axis_name is None:
-        return Fault("size" if out.unit.count is None else "mixes", out.unit.step)
+        return Fault("size" if out.unit.divisor is None else "mixes", out.unit.step)
     is_in_order = out.pool or np.array_equal(out.owner.ravel(), np.arange(context.examples))
     return None if is_in_order or out.owner.size != context.examples else Fault("reorders", None)
 
 
 def _counts_examples(fact: Fact, alone: Fact) -> bool:
-    return fact.is_shared and (not fact.unit.is_plain or (fact.constant is not None and fact.constant != alone.constant))
+    return fact.is_shared and (
+        not fact.unit.is_plain or (fact.constant is not None and fact.constant != alone.constant)
+    )

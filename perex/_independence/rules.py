@@ -19,13 +19,15 @@ from perex._tracing.graph import Step
 Rule = Callable[[Context, Step, Sequence[Fact]], list[Fact]]
 RULES: dict[str, Rule] = {}
 
-ENTRYWISE = PASSING | SUMS | set(
-    "abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj cos cosh "
-    "digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to "
-    "lgamma log log1p log2 logistic lt lt_to max min mul ne neg nextafter not or polygamma population_count pow "
-    "regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign "
-    "sin sinh sqrt square tan tanh xor zeta".split()
-)  # fmt: skip
+ENTRYWISE = PASSING | SUMS | {
+    "abs", "acos", "acosh", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt",
+    "ceil", "clamp", "clz", "complex", "conj", "cos", "cosh", "digamma", "div", "eq", "eq_to", "erf", "erf_inv",
+    "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "igamma", "igammac", "imag", "integer_pow", "is_finite",
+    "le", "le_to", "lgamma", "log", "log1p", "log2", "logistic", "lt", "lt_to", "max", "min", "mul", "ne", "neg",
+    "nextafter", "not", "or", "polygamma", "population_count", "pow", "regularized_incomplete_beta", "rem", "round",
+    "rsqrt", "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh",
+    "sqrt", "square", "tan", "tanh", "xor", "zeta",
+}  # fmt: skip
 
 POOLED_BY_EQUINOX = hashed("unvmap")
 
@@ -42,7 +44,12 @@ def by_axes(context: Context, step: Step, operands: Sequence[Fact], maps: Sequen
     """One result of a step that keeps the mapped axes apart, and may do anything along the others."""
     shape = step.outputs[output].shape
     facts = [replace(aligned(x, to, shape, step), constant=None) for x, to in zip(operands, maps, strict=True)]
-    kept = {to for x, axes in zip(operands, maps, strict=True) for to, n in zip(axes, x.shape, strict=True) if to is not None and n == shape[to]}
+    kept = {
+        to
+        for x, axes in zip(operands, maps, strict=True)
+        for to, n in zip(axes, x.shape, strict=True)
+        if to is not None and n == shape[to]
+    }
     result = joined(context, step, facts, shape, all_axes(shape) - kept)
     return replace(result, tag=np.asarray(result.tag + np.uint64(output)))
 
@@ -84,7 +91,10 @@ def _unvmap(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact
 def _mapped_primitive(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     """Equinox's record of a primitive under `vmap`, such as Lineax's solve."""
     axes = step.params["__batch_axes"]
-    maps = [[0 if axis == mapped else None for axis in range(len(x.shape))] for x, mapped in zip(operands, axes, strict=True)]
+    maps = [
+        [0 if axis == mapped else None for axis in range(len(x.shape))]
+        for x, mapped in zip(operands, axes, strict=True)
+    ]
     return _each_output(context, step, operands, maps)
 
 
@@ -94,7 +104,9 @@ def _mapped_primitive(context: Context, step: Step, operands: Sequence[Fact]) ->
 @rule("iota")
 def _iota(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     shape, axis = step.outputs[0].shape, step.params["dimension"]
-    values = np.arange(shape[axis]).astype(step.params["dtype"]).reshape([-1 if i == axis else 1 for i in range(len(shape))])
+    values = (
+        np.arange(shape[axis]).astype(step.params["dtype"]).reshape([-1 if i == axis else 1 for i in range(len(shape))])
+    )
     return [shared(shape, hashed("iota"), {axis} & all_axes(shape), known=lambda: values)]
 
 
@@ -142,13 +154,19 @@ def _transpose(context: Context, step: Step, operands: Sequence[Fact]) -> list[F
 @rule("reshape", "squeeze")
 def _reshape(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     order = step.params["dimensions"] if step.primitive.name == "reshape" else None
-    return [moves.reshaped(operands[0] if order is None else _transposed(operands[0], order, step), step.outputs[0].shape, step)]
+    return [
+        moves.reshaped(
+            operands[0] if order is None else _transposed(operands[0], order, step), step.outputs[0].shape, step
+        )
+    ]
 
 
 @rule("tile")
 def _tile(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     (fact,), reps = operands, step.params["reps"]
-    repeated = aligned(fact, range(1, 2 * len(reps), 2), tuple(itertools.chain(*zip(reps, fact.shape, strict=True))), step)
+    repeated = aligned(
+        fact, range(1, 2 * len(reps), 2), tuple(itertools.chain(*zip(reps, fact.shape, strict=True))), step
+    )
     repeated = replace(repeated, varies=repeated.varies | {2 * i for i in fact.owner_axes if reps[i] > 1})
     return [moves.reshaped(repeated, step.outputs[0].shape, step)]
 
@@ -162,7 +180,9 @@ def _slice(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]
 
 @rule("rev")
 def _reverse(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
-    parts = [slice(None, None, -1 if axis in step.params["dimensions"] else 1) for axis in range(len(operands[0].shape))]
+    parts = [
+        slice(None, None, -1 if axis in step.params["dimensions"] else 1) for axis in range(len(operands[0].shape))
+    ]
     return [moves.sliced(context, step, operands[0], parts)]
 
 
@@ -203,13 +223,19 @@ def _pad(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
 @rule("gather")
 def _gather(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     array, indices = operands
-    return [indexing.gathered(context, step, array, indexing.access(context, step, array, indices, step.outputs[0].shape))]
+    return [
+        indexing.gathered(context, step, array, indexing.access(context, step, array, indices, step.outputs[0].shape))
+    ]
 
 
 @rule("dynamic_slice")
 def _dynamic_slice(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     array, *starts = operands
-    return [indexing.gathered(context, step, array, indexing.window_access(step, starts, array.shape, step.outputs[0].shape))]
+    return [
+        indexing.gathered(
+            context, step, array, indexing.window_access(step, starts, array.shape, step.outputs[0].shape)
+        )
+    ]
 
 
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
@@ -241,7 +267,8 @@ def _dot(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     """A product on the axes (batch, left's own, right's own, contracted), and a sum over the last."""
     (contracted, batch), shape = step.params["dimension_numbers"], step.outputs[0].shape
     whole = (*shape, *(operands[0].shape[axis] for axis in contracted[0]))
-    free, facts = itertools.count(len(batch[0])), []
+    free = itertools.count(len(batch[0]))
+    facts: list[Fact] = []
     for x, used, paired in zip(operands, contracted, batch, strict=True):
         to = {axis: i for i, axis in enumerate(paired)} | {axis: len(shape) + i for i, axis in enumerate(used)}
         fact = aligned(x, [to[axis] if axis in to else next(free) for axis in range(len(x.shape))], whole, step)
@@ -273,7 +300,9 @@ def _convolution(context: Context, step: Step, operands: Sequence[Fact]) -> list
         facts = [aligned(x, axes, whole, step) for x, axes in zip(split, maps, strict=True)]
         return [moves.reshaped(joined(context, step, facts, whole, all_axes(whole) - {out_feature}), shape, step)]
     keeps = {batch: out_batch} if p["batch_group_count"] == 1 else {}
-    return _each_output(context, step, operands, [[keeps.get(axis) for axis in range(len(images.shape))], [None] * len(kernel.shape)])
+    return _each_output(
+        context, step, operands, [[keeps.get(axis) for axis in range(len(images.shape))], [None] * len(kernel.shape)]
+    )
 
 
 def _split_axis(fact: Fact, axis: int, parts: int, step: Step) -> Fact:
@@ -285,7 +314,7 @@ def _split_axis(fact: Fact, axis: int, parts: int, step: Step) -> Fact:
 
 @rule("reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "reduce_xor", "argmax", "argmin", "reduce")
 def _reduce(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
-    used, kept = step.params.get("axes", step.params.get("dimensions")), itertools.count()
+    used, kept = step.params["axes" if "axes" in step.params else "dimensions"], itertools.count()
     axis_map = [None if axis in used else next(kept) for axis in range(len(operands[0].shape))]
     results = _each_output(context, step, operands, [axis_map if x.shape else [] for x in operands])
     flags = operands[0]
@@ -307,8 +336,19 @@ def _along(used: Callable[[Step], Sequence[int]]) -> Rule:
 
 def _windowed(step: Step) -> list[int]:
     p = step.params
-    sizes = zip(p["window_dimensions"], p["window_strides"], p["padding"], step.inputs[0].shape, step.outputs[0].shape, strict=True)
-    return [axis for axis, (window, stride, padding, before, after) in enumerate(sizes) if (window, stride, before) != (1, 1, after) or any(padding)]
+    sizes = zip(
+        p["window_dimensions"],
+        p["window_strides"],
+        p["padding"],
+        step.inputs[0].shape,
+        step.outputs[0].shape,
+        strict=True,
+    )
+    return [
+        axis
+        for axis, (window, stride, padding, before, after) in enumerate(sizes)
+        if (window, stride, before) != (1, 1, after) or any(padding)
+    ]
 
 
 def _last(count: int, step: Step) -> range:
@@ -332,7 +372,9 @@ def _sort(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
 @rule("bitcast_convert_type")
 def _bitcast(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     rank = len(step.outputs[0].shape)
-    return _each_output(context, step, operands, [[axis if axis < rank else None for axis in range(len(operands[0].shape))]])
+    return _each_output(
+        context, step, operands, [[axis if axis < rank else None for axis in range(len(operands[0].shape))]]
+    )
 
 
 @rule("triangular_solve")

@@ -51,7 +51,10 @@ def with_order(step: Step, operands: Sequence[Fact], rule: Rule, keeps_rows: boo
 
     if name == "sort" and orders[0] and not first.inverse and _is_identity(operands[0]) and agree:
         # Sorting the permutation itself undoes it.
-        return [replace(x, order=None if order else first._replace(inverse=True)) for x, order in zip(plain, orders, strict=True)]
+        return [
+            replace(x, order=None if order else first._replace(inverse=True))
+            for x, order in zip(plain, orders, strict=True)
+        ]
     if name == "gather" and orders[1] and _indexes_rows(step):
         if orders[0] is None:
             return in_order(orders[1])
@@ -85,7 +88,7 @@ def keeps_rows(step: Step, is_entrywise: bool) -> bool:
     """Whether each row of the results, along the first axis, comes from that row of the operands alone."""
     name, p = step.primitive.name, step.params
     rows = {v.shape[:1] for v in step.outputs}
-    if len(rows) > 1 or () in rows or step.inputs[0].shape[:1] not in (*rows, (), (1,)) and not is_entrywise:
+    if len(rows) > 1 or () in rows or (step.inputs[0].shape[:1] not in (*rows, (), (1,)) and not is_entrywise):
         return False
     if name == "dot_general":
         (contracted, _), (batch, other_batch) = p["dimension_numbers"]
@@ -98,4 +101,7 @@ def keeps_rows(step: Step, is_entrywise: bool) -> bool:
         return p["dimensions"] is None
     if name.startswith(("reduce_", "arg")) and "axes" in p:
         return 0 not in p["axes"]
-    return is_entrywise or name in ("squeeze", "slice", "split", "concatenate", "pad") and (name != "pad" or not any(p["padding_config"][0]))
+    return is_entrywise or (
+        name in ("squeeze", "slice", "split", "concatenate", "pad")
+        and (name != "pad" or not any(p["padding_config"][0]))
+    )

@@ -10,8 +10,8 @@ from perex._tracing.graph import Step
 # Steps that hand their operand on.
 PASSING = frozenset({
     "convert_element_type", "copy", "stop_gradient", "device_put", "name", "pvary", "pbroadcast", "reshard",
-    "sharding_constraint", "layout_constraint", "reduce_precision", "real", "random_clone", "nondifferentiable_backward",
-    "nonbatchable", "nontraceable", "announce_jaxpr", "stage",
+    "sharding_constraint", "layout_constraint", "reduce_precision", "real", "random_clone",
+    "nondifferentiable_backward", "nonbatchable", "nontraceable", "announce_jaxpr", "stage",
 })  # fmt: skip
 SUMS = frozenset({"add", "sub", "add_any"})
 # Steps whose result has entries of each operand, apart from the first of `select_n`.
@@ -28,9 +28,9 @@ def unit_of(context: Context, step: Step, name: str, operands: Sequence[Fact]) -
         return unit if isinstance(unit, Unit) and not unit.shifted else Unit(math.nan, step=odd.step)
     if isinstance(unit, Unit) and not math.isnan(unit.growth):
         return unit._replace(step=unit.step or odd.step)
-    if context.axis_name is not None and odd.count is None:  # each example is a device of its own, with no batch
+    if context.axis_name is not None and odd.divisor is None:  # each example is a device of its own, with no batch
         return Unit()
-    return Fault("scales", step) if unit == "scales" else Fault("size" if odd.count is None else "mixes", odd.step)
+    return Fault("scales", step) if unit == "scales" else Fault("size" if odd.divisor is None else "mixes", odd.step)
 
 
 def _through_linear(name: str, operands: Sequence[Fact]) -> Unit | str:
@@ -57,9 +57,9 @@ def _of_product(name: str, a: Fact, b: Fact) -> Unit | str:
     for x, other in ((a, b), (b, a)):
         if x.unit.shifted and (not other.is_shared or (name == "div" and x is b)):
             return "not linear"
-    if b.unit.count is not None and (name == "div" or a.unit.count is not None):
+    if b.unit.divisor is not None and (name == "div" or a.unit.divisor is not None):
         return "not linear"
     growth = a.unit.growth * b.unit.growth if name == "mul" else a.unit.growth / (b.unit.growth or math.nan)
-    counted = a.unit if a.unit.count is not None else b.unit
+    counted = a.unit if a.unit.divisor is not None else b.unit
     growth = 1.0 if math.isclose(growth, 1, rel_tol=1e-6) else growth
     return counted._replace(growth=growth, shifted=a.unit.shifted or b.unit.shifted, step=a.unit.step or b.unit.step)

@@ -60,7 +60,9 @@ def _layout(context: Context, step: Step, operands: Sequence[Fact], result: Fact
         axes = tuple(step.params["dimension_numbers"][0][0])
     places = tuple(sum(n > 1 for n in before[:axis]) for axis in axes if before[axis] > 1)
     shapes = [tuple(n for n in shape if n > 1) for shape in (before, own)]
-    is_trivial = shapes[0] == shapes[1] and (not places or (step.primitive.name == "transpose" and list(places) == sorted(places)))
+    is_trivial = shapes[0] == shapes[1] and (
+        not places or (step.primitive.name == "transpose" and list(places) == sorted(places))
+    )
     return None if is_trivial else (context.site(step), places, *shapes)
 
 

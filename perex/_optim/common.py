@@ -42,8 +42,8 @@ class Shapes:
     def check(self, updates: PyTree, record: Array, params: PyTree) -> None:
         """Refuses an averaged gradient, even one whose first axes happen to agree."""
         message = (
-            f"perex.optim.{self.name} needs each example's gradient, with leaves [B, *param.shape], but got an averaged "
-            "one, one with the examples on another axis, or one of other parameters. Compute it with "
+            f"perex.optim.{self.name} needs each example's gradient, with leaves [B, *param.shape], but got an "
+            "averaged one, one with the examples on another axis, or one of other parameters. Compute it with "
             "perex.factored_grad in place of jax.grad, and put this optimizer first in any chain."
         )
         try:
@@ -73,4 +73,7 @@ def in_own_dtype(result: PyTree, updates: PyTree) -> PyTree:
     def cast(x: Array, dtype: Any) -> Array:
         return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
 
-    return structure.unflatten(cast(x, jax.dtypes.canonicalize_dtype(leaf.dtype)) for x, leaf in zip(jax.tree.leaves(result), leaves, strict=True))
+    return structure.unflatten(
+        cast(x, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        for x, leaf in zip(jax.tree.leaves(result), leaves, strict=True)
+    )

@@ -15,8 +15,8 @@ from perex._stats.trees import flatten_deferred
 _REAL_AND_COMPLEX = (
     "natural_gradient got real parameters together with complex ones, or with complex weights. The solve would treat "
     "them as complex, and a real part alone is not the solution. Store complex parameters as real and imaginary parts. "
-    "For a complex log ψ of real parameters, give its real and its imaginary part as separate examples, with the real "
-    "and the imaginary parts of the weights. The manual's page on Flax and Optax shows how."
+    "For a complex log ψ of real parameters, add the covariances of its real and its imaginary part, as the manual's "
+    "page on Flax and Optax shows."
 )
 
 

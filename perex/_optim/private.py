@@ -32,14 +32,15 @@ def _check_devices(updates: PyTree, axis_name: Any) -> None:
         is_tracked = bool(manual_axes([jax.typeof(jax.lax.axis_index(axis))]))  # check_vma is on
         if axis not in told and (axis in varying or not is_tracked):
             raise ValueError(
-                f"perex.optim.private runs inside shard_map over the axis {axis!r}, but was not told of it. Each device "
-                "would add the same noise to its own sum, and their difference would have none. If the batch is split "
-                f"over it, pass axis_name={axis!r}. Otherwise, call the optimizer outside shard_map."
+                f"perex.optim.private runs inside shard_map over the axis {axis!r}, but was not told of it. Each "
+                "device would add the same noise to its own sum, and their difference would have none. If the batch is "
+                f"split over it, pass axis_name={axis!r}. Otherwise, call the optimizer outside shard_map."
             )
         if axis in told and is_tracked and axis not in varying:
             raise ValueError(
-                f"perex.optim.private has axis_name={axis_name!r}, but every device along {axis!r} has the same examples, "
-                "so each would count several times. Split the batch over that axis, or leave it out of axis_name."
+                f"perex.optim.private has axis_name={axis_name!r}, but every device along {axis!r} has the same "
+                "examples, so each would count several times. Split the batch over that axis, or leave it out of "
+                "axis_name."
             )
 
 
@@ -104,7 +105,9 @@ def private(
             largest = jnp.maximum(limits.max(), jnp.finfo(limits.dtype).tiny)
             deviation, noisy = jnp.asarray(noise_multiplier, float) * largest * jnp.linalg.norm(limits / largest), []
             for path, x in jax.tree.leaves_with_path(sums):
-                noisy.append((x + deviation.astype(x.dtype) * noise(for_noise, repr(path_keys(path)), x)) / expected_batch_size)
+                noisy.append(
+                    (x + deviation.astype(x.dtype) * noise(for_noise, repr(path_keys(path)), x)) / expected_batch_size
+                )
             return inner.update(in_own_dtype(noisy, updates), state.inner, params, **extra)
 
         if accumulation_steps == 1:

@@ -117,7 +117,7 @@ def _from_float16(images: Array, cotangents: Array, geometry: Geometry, precisio
 
 @_from_float16.defjvp
 def _from_float16_jvp(geometry: Geometry, precision: Precision, stored: bool, primals: Any, tangents: Any) -> Any:
-    _, tangent = jax.jvp(lambda *xs: _from_copies(*xs, geometry, precision, stored), primals, tangents)
+    _, tangent = jax.jvp(lambda a, b: _from_copies(a, b, geometry, precision, stored), primals, tangents)
     return _from_float16(*primals, geometry, precision, stored), tangent
 
 

@@ -114,7 +114,7 @@ def _run(left: Array, right: Array, parts: int, examples: int, steps: int) -> li
             place = part, pl.ds(i * _TILE + group * _HALF, _HALF), pl.ds(j * _TILE, _TILE)
             sum_ref[place], squares_ref[place] = lax.fori_loop(0, examples, add_example, (zero, zero))
 
-    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     with jax.enable_x64(False), jax.default_matmul_precision(None):
         return plgpu.kernel(
             kernel,

@@ -44,8 +44,13 @@ def sum_both(x: Array, y: Array) -> tuple[Array, Array]:
     """The sums of two arrays that are computed from the same ones, which an accelerator then reads once."""
     if current().sums_by_products or x.size <= 1:
         return quick_sum(x), quick_sum(y)
-    zero = np.zeros((), x.dtype)
-    return jax.lax.reduce((x, y), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(x.ndim))
+
+    def together(x: Array, y: Array) -> tuple[Array, Array]:
+        zero = np.zeros((), x.dtype)
+        return jax.lax.reduce((x, y), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(x.ndim))
+
+    # A CPU would add a joint sum in sequence, and lose digits that an accelerator's tree keeps.
+    return jax.lax.platform_dependent(x, y, cpu=lambda x, y: (x.sum(), y.sum()), default=together)
 
 
 def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:

@@ -78,7 +78,9 @@ def _first_uses_by_hashing(ids: Array) -> Array:
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         salt, first = state
-        found = of_row(salt, ids[0], first[0])[None] if len(ids) == 1 else jax.vmap(of_row, (None, 0, 0))(salt, ids, first)
+        found = (
+            of_row(salt, ids[0], first[0])[None] if len(ids) == 1 else jax.vmap(of_row, (None, 0, 0))(salt, ids, first)
+        )
         return mix_bits(salt + 1), found
 
     return lax.while_loop(lambda state: (state[1] < 0).any(), attempt, (jnp.uint32(0), jnp.full_like(ids, -1)))[1]

@@ -55,6 +55,7 @@ def _clip_factored(g: PyTree, max_norm: PyTree) -> PyTree:
     finite = jnp.isfinite(norms.bound).all(0)
     limits = jnp.stack([jnp.asarray(limit, norms.bound.dtype) for limit, _ in groups])[:, None]
     sizes = jnp.where(finite, norms.bound, 0)
+    limits = jnp.maximum(limits - jnp.where(finite, norms.underflow, 0), 0)
     over = sizes > limits
     # XLA copies cheap arithmetic into every kernel that uses it, but not a division. So all that the
     # leaves need comes out of one, and a negative scale marks an example that is not finite.

@@ -45,7 +45,7 @@ def inner(a: Term, b: Term) -> Array:
     """⟨a, b⟩ for one example of each."""
     if not a.layout.meets(b.layout):
         return jnp.zeros((), jnp.float32)
-    # A norm may be what little is left of these, so the arrays that examples share are not rounded to the factors' type.
+    # A norm may be what little is left of these, so the arrays that examples share are not rounded.
     if is_shared(b):
         with without_rounding():
             return a.dot(b.unit().dense()) * b.form.right.reshape(())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -28,12 +29,14 @@ _MOST_ERROR_IF_ROUNDED = 1e-3  # where the factors are themselves only good to t
 # Positions that do not cancel, but overlap by chance, sum to up to this many times the norm. Rounding in a sum of
 # that size is the ordinary rounding of float32.
 _ORDINARY_MASS = 4
+_MOST_BYTES_COPIED = 4 << 20
 _NOISE = 4  # the units in the last place that a short sum loses
 
 
 class Norms(NamedTuple):
     value: Array  # [groups, B]
     bound: Array  # holds for the gradient as it is later summed, rounding included
+    underflow: Array  # what can be added to that, at any scale, by entries of a scaled factor that become zero
     squares_by_leaf: dict[Factored, Array]  # [B], but for small dense leaves; zero where factors alone gave no digits
 
 
@@ -49,7 +52,9 @@ def multiply_adds(terms: Terms) -> int:
         if all(x.shared is None and not isinstance(x.form, (Shared, Broadcast)) for x in (a, b)):
             return min(a.cost * b.form.positions, b.cost * a.form.positions)
         # An array that examples share meets every entry of the other term.
-        is_product = a.shared is not None or b.shared is not None or isinstance(a.form, Shared) != isinstance(b.form, Shared)
+        is_product = (
+            a.shared is not None or b.shared is not None or isinstance(a.form, Shared) != isinstance(b.form, Shared)
+        )
         return max(x.products or x.cost for x in (a, b)) if is_product else max(a.cost, b.cost)
 
     return sum(of_pair(a, b) for a, b in [*zip(terms, terms, strict=True), *overlapping(terms)])
@@ -84,26 +89,43 @@ def _shrinking(dtype: Any) -> float:
     return 2.0 ** -(5 * jnp.finfo(dtype).maxexp // 8)
 
 
+def _underflow(dtype: Any, terms: Terms) -> Array:
+    """How far a gradient can move when the smallest entries of one factor become zero, and so no longer cancel.
+
+    It is that small number times the size of the other factor, and tells only if the squares of that one overflow.
+    """
+
+    def of_term(term: Term) -> Array:
+        factors = [x for x in jax.tree.leaves(term) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        largest = jnp.stack([jnp.abs(widen(x)).max(initial=0).astype(dtype) for x in factors]).max()
+        return largest * jnp.finfo(dtype).tiny * float(term.cost)
+
+    return total(map(of_term, terms))
+
+
 @jax.jit
 def _carefully(leaf: Factored) -> Array:
-    """[2, 2, B]: the squared norm and the squared size of what was summed, each as it is and shrunk."""
+    """[3, 2, B]: the squared norm, the squared size of what was summed, and `_underflow`; as they are, and shrunk."""
     gains = jnp.array([1, _shrinking(wide_dtype(leaf.dtype))], jnp.finfo(wide_dtype(leaf.dtype)).dtype)
     needs_entries = _may_cancel(leaf) or not uses_factors(leaf.terms)
     entries = leaf.wide().reshape(leaf.shape[0], -1) if needs_entries else None
+    underflow = (
+        leaf.each(partial(_underflow, gains.dtype)) if _sum_length(leaf) > 1 else jnp.zeros(leaf.shape[0], gains.dtype)
+    )
 
     def with_gain(gain: Array) -> Array:
         balanced = leaf.edited(lambda form: form.balanced(gain))
         if entries is None:
-            return jnp.stack([value_and_mass(balanced)[0]] * 2)
+            return jnp.stack([*[value_and_mass(balanced)[0]] * 2, underflow * gain])
         mass = _sum_length(leaf) * balanced.each(lambda terms: total(map(_mass, terms)))
-        return jnp.stack([abs2(entries * gain).sum(1), mass])
+        return jnp.stack([abs2(entries * gain).sum(1), mass, underflow * gain])
 
     return jnp.stack([with_gain(gain) for gain in gains], 1)
 
 
 def _recomputed(as_summed: bool, found: Array, parts: list[Factored], number: Array) -> Array:
     exact = jnp.stack([_carefully(part.rounded() if as_summed else part) for part in parts], 2).astype(found.dtype)
-    by_block = blocks(found, exact.shape[3], axis=3)  # [2, 2, leaves, devices, blocks, examples]
+    by_block = blocks(found, exact.shape[3], axis=3)  # [3, 2, leaves, devices, blocks, examples]
     exact = exact.reshape(*by_block.shape[:4], -1)
     return lax.dynamic_update_index_in_dim(by_block, exact, number, 4).reshape(found.shape)
 
@@ -114,8 +136,6 @@ def value_and_mass(leaf: Factored) -> tuple[Array, Array]:
     if not leaf.terms or not leaf.shape[0]:
         return (jnp.zeros(leaf.shape[0], jnp.finfo(wide_dtype(leaf.dtype)).dtype),) * 2
     first = leaf.terms[0]
-    if leaf.is_array and not current().fits_cache:
-        return (leaf.each(_squares_of_array)[0],) * 2
     if len(leaf.terms) == 1 and first.shared is None and first.form.name == "outer" and first.layout.size("k") > 1:
         # A scan stacks its layers outermost. Keeping that order saves a transposed copy of every factor.
         by_layer = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1)[:, :, None], first.form)
@@ -187,14 +207,17 @@ def measure(groups: list[list[Factored]], *, as_summed: bool = False) -> Norms:
     def by_group(x: Array) -> Array:
         return jnp.where(member, x, 0).sum(-2) if len(groups) > 1 else x.sum(-2, keepdims=True)
 
-    value, mass = (jnp.stack(x) for x in zip(*map(value_and_mass, leaves), strict=True))  # [leaves, B]
+    at_once = _careful_at_once(leaves)
+    found = jnp.stack(list(map(_first_pass, leaves, at_once)), 2)  # [3, 2, leaves, B], as `_carefully` orders them
+    value, mass, _ = found[:, 0]
     info, truncated = jnp.finfo(value.dtype), _truncation(leaves, value.dtype)
     error = _cancellation_error(leaves, value, mass)
     most = _MOST_ERROR_IF_ROUNDED if truncated.any() else _MOST_ERROR
-    has_overflowed = ~jnp.isfinite(weighted(mass).sum(0))
+    has_overflowed = ~jnp.isfinite(weighted(mass if as_summed else value + error).sum(0))
     has_cancelled = by_group(weighted(error)) > most * by_group(weighted(value)) + float(info.tiny) ** 0.5
     lost = has_overflowed | (has_cancelled.any(0) & any(map(_may_cancel, leaves)))
-    (value, shrunk_value), (careful_mass, shrunk_mass) = _with_careful(lost, value, mass, stored, as_summed)
+    found = _with_careful(lost, found, stored, at_once, as_summed)
+    (value, shrunk_value), (careful_mass, shrunk_mass), (underflow, _) = found
     mass = jnp.where(has_overflowed, careful_mass, mass)
     value = weighted(jnp.maximum(value, 0))
     error = jnp.where(lost, 0, weighted(error)) + (truncated * value if truncated.any() else 0)
@@ -210,23 +233,43 @@ def measure(groups: list[list[Factored]], *, as_summed: bool = False) -> Norms:
     longest = np.array([max(map(_sum_length, group)) for group in groups], value.dtype)[:, None]
     slack = _NOISE * jnp.maximum(summed - size, 0) + longest * jnp.maximum(summed - _ORDINARY_MASS * size, 0)
     bound = size + lax.stop_gradient(at_most - size + float(info.eps) * slack)
-    return Norms(size, bound, dict(zip(given, jnp.where(lost, 0, value), strict=True)))
+    underflow = lax.stop_gradient(by_group(jnp.where(has_overflowed, underflow, 0)))
+    return Norms(size, bound, underflow, dict(zip(given, jnp.where(lost, 0, value), strict=True)))
 
 
-def _with_careful(lost: Array, value: Array, mass: Array, leaves: list[Factored], as_summed: bool) -> Array:
-    """[2, 2, leaves, B]: `_carefully` for the examples that are lost, and for the others `value` and `mass`."""
-    shrunk = [jnp.zeros_like(row) for row in value]
-    # To be read by the loop, an accelerator's large arrays would have to be written out in order. It reads them once
-    # for both sums instead.
-    eager = [i for i, leaf in enumerate(leaves) if leaf.is_array and leaf.shape[0] and not current().fits_cache]
-    for i in eager:
-        shrunk[i] = lax.stop_gradient(leaves[i].each(_squares_of_array)[1]).astype(value.dtype)
-    found = jnp.stack([jnp.stack([x, jnp.stack(shrunk)]) for x in (value, mass)])
-    looped = np.array([i for i, leaf in enumerate(leaves) if leaf.terms and leaf.shape[0] and i not in eager], int)
+def _careful_at_once(leaves: list[Factored]) -> list[bool]:
+    """Which leaves guard against overflow in the first pass, because the loop for lost examples would cost more.
+
+    For the loop to read them, an accelerator would have to write its arrays out in order, and the CPU would have to
+    keep a copy of every factor. Small copies cost less than the extra sums.
+    """
+    if not current().fits_cache:
+        return [leaf.is_array for leaf in leaves]
+    simple = [uses_factors(leaf.terms) and not _may_cancel(leaf) for leaf in leaves]
+    copied = sum(x.nbytes for x in jax.tree.leaves(list(compress(leaves, simple))))
+    return [is_simple and copied > _MOST_BYTES_COPIED for is_simple in simple]
+
+
+@partial(jax.jit, static_argnums=1)
+def _first_pass(leaf: Factored, is_careful: bool) -> Array:
+    """[3, 2, B]: what `_carefully` gives, but with zeros for the shrunk sums unless `is_careful`."""
+    if is_careful and leaf.terms and leaf.shape[0] and not leaf.is_array:
+        return _carefully(leaf)
+    if is_careful and leaf.terms and leaf.shape[0]:
+        value = mass = jnp.stack(leaf.each(_squares_of_array))
+    else:
+        value, mass = (jnp.stack([x, jnp.zeros_like(x)]) for x in value_and_mass(leaf))
+    return jnp.stack([value, mass, jnp.zeros_like(value)])
+
+
+def _with_careful(lost: Array, found: Array, leaves: list[Factored], done: list[bool], as_summed: bool) -> Array:
+    """[3, 2, leaves, B]: `_carefully` for the examples that are lost, and what was `found` for the others."""
+    looped = np.flatnonzero([bool(x.terms and x.shape[0]) and not skip for x, skip in zip(leaves, done, strict=True)])
     if not len(looped):
         return found
     is_all = len(looped) == len(leaves)
-    exact = redo(lost, found if is_all else found[:, :, looped], partial(_recomputed, as_summed), [leaves[i] for i in looped])
+    quick = found if is_all else found[:, :, looped]
+    exact = redo(lost, quick, partial(_recomputed, as_summed), [leaves[i] for i in looped])
     # The loop also measures the neighbours of a lost example. They must not depend on it, even by a rounding.
     return jnp.where(lost, exact if is_all else found.at[:, :, looped].set(exact), found)
 

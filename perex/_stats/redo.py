@@ -48,21 +48,19 @@ def _as_stored(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     With axes to choose from, XLA copies a factor into the order that the loop likes, even if the loop never runs.
     A sharded batch cannot be merged into another axis.
     """
-    if current().devices > 1:
+    if current().devices > 1 or current().fits_cache:
         return tree, lambda tree: tree
 
     def flat(factor: Array) -> Array:
-        if current().fits_cache:  # the matrix that the model's matmul reads, which XLA then does not write twice
-            return factor.reshape(-1, factor.shape[-1]) if factor.shape[1] == 1 else factor
         return jnp.swapaxes(factor, 0, 1).ravel()
 
     def shaped(factor: Array, like: Array) -> Array:
-        if current().fits_cache:
-            return factor.reshape(like.shape)
         return jnp.swapaxes(factor.reshape(like.shape[1], like.shape[0], *like.shape[2:]), 0, 1)
 
     def each_factor(edit: Callable[..., Array], *trees: PyTree) -> PyTree:
-        return jax.tree.map(lambda x, *xs: jax.tree.map(edit, x, *xs) if _is_product(x) else x, *trees, is_leaf=_is_product)
+        return jax.tree.map(
+            lambda x, *xs: jax.tree.map(edit, x, *xs) if _is_product(x) else x, *trees, is_leaf=_is_product
+        )
 
     return each_factor(flat, tree), lambda stored: each_factor(shaped, stored, tree)
 

@@ -1,6 +1,7 @@
 """Sums of gradients and of their squares over several positions, by the Hopper kernel."""
 
 from dataclasses import replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ def kernel_sums(leaf: Factored) -> tuple[Array, Array]:
         if gain is not None:
             first, second = first * gain, second * gain * gain
         if tied:
-            rows, crossed = jax.vmap(_with_rows)(term.form, tied.form)
+            rows, crossed = jax.vmap(_with_rows)(cast(Outer, term.form), cast(Rows, tied.form))
             first, second = rows.fold().added_to(first), crossed.fold().added_to(second)
         first, second = term.layout.to_block(first), term.layout.to_block(second)
         if term.shared is not None:

@@ -38,11 +38,13 @@ def statistic(fun: F, *static: str) -> F:
         if is_pinned():  # one statistic calls another
             return jitted(**arrays, **settings)
         leaves, structure = jax.tree.flatten(arrays, is_leaf=is_factored)
-        if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
+        if jax.config.jax_debug_key_reuse:
             # Seals are no random keys, and a projection is meant to use one key again.
             leaves = jax.tree.map(lambda x: jax.random.clone(x) if is_key(x) else x, leaves)
         pairs = [x.unguarded() if is_factored(x) else (x, True) for x in leaves]
-        result = guarded(run_tuned(lambda arrays: jitted(**arrays, **settings), structure.unflatten(x for x, _ in pairs)))
+        result = guarded(
+            run_tuned(lambda arrays: jitted(**arrays, **settings), structure.unflatten(x for x, _ in pairs))
+        )
         doubts = [intact for _, intact in pairs if intact is not True]
         return _spoiled_unless(jnp.stack(doubts).all(), result) if doubts else result
 

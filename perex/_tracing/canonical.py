@@ -43,12 +43,18 @@ def bind_for_loops(step: Step, args: Sequence[Any], examples: int) -> list[Any]:
 def _resists_vmap(step: Any) -> bool:
     """Whether `vmap` has no rule for a step or one inside it, or would not give each example its own result."""
     name, p = step.primitive.name, step.params
-    if name in _NO_RULE or ("vmap_method" in p and p["vmap_method"] is None) or (name == "io_callback" and p["ordered"]):
+    if (
+        name in _NO_RULE
+        or ("vmap_method" in p and p["vmap_method"] is None)
+        or (name == "io_callback" and p["ordered"])
+    ):
         return True
     if name.startswith("random_") and name != "random_unwrap":  # under `vmap`, rbg draws all from the first key
         operands = step.inputs if isinstance(step, Step) else step.invars
         return any("rbg" in str(v.aval.dtype) for v in operands)
-    return name != "pallas_call" and any(_resists_vmap(eqn) for inner in inner_jaxprs(step) for eqn in opened(inner)[0].eqns)
+    return name != "pallas_call" and any(
+        _resists_vmap(eqn) for inner in inner_jaxprs(step) for eqn in opened(inner)[0].eqns
+    )
 
 
 def _one_by_one(step: Step, args: Sequence[Any], examples: int) -> list[Any]:

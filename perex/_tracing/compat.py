@@ -30,7 +30,10 @@ def called_jaxpr(step: Any) -> Any:
     if jaxpr is None or step.primitive.name in ("pallas_call", "reduce", "reduce_window", "scan"):
         return None
     body, _ = opened(jaxpr)
-    inner, outer = ([getattr(v.aval, "shape", ()) for v in vs] for vs in ([*body.invars, *body.outvars], [*step.inputs, *step.outputs]))
+    inner, outer = (
+        [getattr(v.aval, "shape", ()) for v in vs]
+        for vs in ([*body.invars, *body.outvars], [*step.inputs, *step.outputs])
+    )
     return jaxpr if inner == outer else None
 
 

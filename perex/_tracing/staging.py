@@ -58,7 +58,7 @@ def run_tuned(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
         is_transformed = any(isinstance(x, jax.core.Tracer) for x in leaves)
         with pinned(replace(guess, kernel=False) if is_transformed else guess):
             return fun(*args)
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    x64 = jax.config.jax_enable_x64
     source = _Source(lambda *xs: fun(*structure.unflatten(xs)), guess, requested(), x64)
     with pinned(guess), jax.debug_key_reuse(False):
         jaxpr, types = jax.make_jaxpr(source.fun, return_shape=True)(*leaves)

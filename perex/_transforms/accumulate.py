@@ -50,13 +50,17 @@ def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int
 
 
 def _folded(key: Any, number: int) -> Any:
-    return jax.vmap(lambda one: _folded(one, number))(key) if is_key(key) and key.ndim else jax.random.fold_in(key, number)
+    return (
+        jax.vmap(lambda one: _folded(one, number))(key) if is_key(key) and key.ndim else jax.random.fold_in(key, number)
+    )
 
 
-def _keys_to_fold(fn: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any], mask: Any, leaves: list[Any]) -> list[int]:
+def _keys_to_fold(
+    fn: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any], mask: Any, leaves: list[Any]
+) -> list[int]:
     """Which of the keywords' `leaves` are keys for fresh random numbers. That of a projection must stay the same."""
     places = [i for i, x in enumerate(leaves) if is_key(x) or looks_like_key(x)]
-    if hasattr(fn, "perex_combine") and all(is_key(leaves[i]) for i in places) or not places:
+    if (hasattr(fn, "perex_combine") and all(is_key(leaves[i]) for i in places)) or not places:
         return places
     structure = jax.tree.structure(kwargs, is_leaf=is_module)
 
@@ -71,7 +75,9 @@ def _keys_to_fold(fn: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict
 
     jaxpr = jax.make_jaxpr(with_keys)(*(leaves[i] for i in places))
     folded = []
-    for position, (i, is_used_as_key) in enumerate(zip(places, only_used_as_keys(jaxpr, range(len(places))), strict=True)):
+    for position, (i, is_used_as_key) in enumerate(
+        zip(places, only_used_as_keys(jaxpr, range(len(places))), strict=True)
+    ):
         projects, draws = uses(jaxpr, position, PROJECTION_KEY)
         if projects and draws:
             raise ValueError(

@@ -95,4 +95,6 @@ def clipped_grad(
         [2.0, 1.0]
     """
     max_norm = clipping.checked_limits(max_norm)
-    return transform(Convention(fun, argnums, has_aux, **options), Job(clipping.clipped_sum, add), max_norm, combine="sum")
+    return transform(
+        Convention(fun, argnums, has_aux, **options), Job(clipping.clipped_sum, add), max_norm, combine="sum"
+    )
