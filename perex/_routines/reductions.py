@@ -56,19 +56,22 @@ def sum_both(x: Array, y: Array) -> tuple[Array, Array]:
 def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
     """Σᵢ fun(x[i], *vectors[i]), widened, for a `fun` that works entry by entry and broadcasts.
 
-    XLA's CPU reduction over a first axis is slow, but it fuses a few additions with `fun` into one pass.
-    So a large `x` is cut into a few slabs that are added first, and a matmul sums the rest.
+    XLA's CPU reduction over a first axis is slow, and before a long one on a GPU it writes `fun(x)` out. On both it
+    fuses a few additions with `fun` into one pass. So a large `x` is cut into a few slabs that are added first.
     """
     arrays, slab = (x, *(leading(vector, x) for vector in vectors)), max(len(x) // FEW, 1)
-    if not current().sums_by_products:
-        return widen(fun(*arrays)).sum(0)
-    if len(x) and current().devices == 1 and (len(x) == 1 or x.size > 1 << 17):
-        end = min(len(x), FEW * slab)
-        slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))
-        total = reduce(jnp.add, (widen(fun(*parts)) for parts in slabs))
-        total = total[0] if slab == 1 else _by_matmul(total)
-        return total if end == len(x) else total + sum_over(fun, *(y[end:] for y in (x, *vectors)))
-    return _by_matmul(widen(fun(*arrays)))
+    finish: Callable[[Array], Array]
+    if current().sums_by_products:
+        finish, is_large = _by_matmul, len(x) == 1 or x.size > 1 << 17
+    else:
+        finish, is_large = partial(jnp.sum, axis=0), len(x) >= 1024 and x.size > 1 << 21
+    if not is_large or current().devices > 1:
+        return finish(widen(fun(*arrays)))
+    end = min(len(x), FEW * slab)
+    slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))
+    total = reduce(jnp.add, (widen(fun(*parts)) for parts in slabs))
+    total = total[0] if slab == 1 else finish(total)
+    return total if end == len(x) else total + sum_over(fun, *(y[end:] for y in (x, *vectors)))
 
 
 def _by_matmul(x: Array) -> Array:

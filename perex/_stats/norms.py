@@ -123,11 +123,14 @@ def _carefully(leaf: Factored) -> Array:
     return jnp.stack([with_gain(gain) for gain in gains], 1)
 
 
-def _recomputed(as_summed: bool, found: Array, parts: list[Factored], number: Array) -> Array:
+def _recomputed(places: np.ndarray, as_summed: bool, found: Array, parts: list[Factored], number: Array) -> Array:
+    """Writes the careful sums for block `number` of the leaves at `places`."""
     exact = jnp.stack([_carefully(part.rounded() if as_summed else part) for part in parts], 2).astype(found.dtype)
     by_block = blocks(found, exact.shape[3], axis=3)  # [3, 2, leaves, devices, blocks, examples]
-    exact = exact.reshape(*by_block.shape[:4], -1)
-    return lax.dynamic_update_index_in_dim(by_block, exact, number, 4).reshape(found.shape)
+    block = exact.reshape(*exact.shape[:3], by_block.shape[3], -1)
+    if len(places) < found.shape[2]:
+        block = lax.dynamic_index_in_dim(by_block, number, 4, keepdims=False).at[:, :, places].set(block)
+    return lax.dynamic_update_index_in_dim(by_block, block, number, 4).reshape(found.shape)
 
 
 @jax.jit
@@ -267,11 +270,9 @@ def _with_careful(lost: Array, found: Array, leaves: list[Factored], done: list[
     looped = np.flatnonzero([bool(x.terms and x.shape[0]) and not skip for x, skip in zip(leaves, done, strict=True)])
     if not len(looped):
         return found
-    is_all = len(looped) == len(leaves)
-    quick = found if is_all else found[:, :, looped]
-    exact = redo(lost, quick, partial(_recomputed, as_summed), [leaves[i] for i in looped])
+    exact = redo(lost, found, partial(_recomputed, looped, as_summed), [leaves[i] for i in looped])
     # The loop also measures the neighbours of a lost example. They must not depend on it, even by a rounding.
-    return jnp.where(lost, exact if is_all else found.at[:, :, looped].set(exact), found)
+    return jnp.where(lost, exact, found)
 
 
 def _squares_of_array(terms: Terms) -> tuple[Array, Array]:
