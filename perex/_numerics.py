@@ -1,6 +1,7 @@
 """Array helpers that fix the precision of every statistic."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -12,6 +13,14 @@ from jax import Array
 PyTree: TypeAlias = Any
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A fact found while tracing. It holds no array, so it can leave a `jit`, a `vmap` or a `scan` as a result."""
+
+    value: Any
 
 
 def usual_promotion(fun: Callable[P, T]) -> Callable[P, T]:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from perex._calling.arguments import Slot
 from perex._calling.batch import split_key
 from perex._calling.call import Call, Convention
-from perex._calling.job import Job
+from perex._calling.job import FACTORS
 from perex._calling.transform import Engine
 from perex._display import path_name
 from perex._numerics import wide_dtype
@@ -48,7 +47,7 @@ def check_grads(
     how = Convention(fun, argnums, has_aux, batch_argnums, keep_batch_dim, assume_independent=assume_independent)
     call = Call(how, args, kwargs)  # holds the modules' state from before perex advances it
     wanted, structure = call.arguments.wanted, call.arguments.structure
-    tree = Engine(how, Job(keeps="factors"))(args, kwargs)[0]
+    tree = Engine(how, FACTORS)(args, kwargs).result
     found = jax.tree.leaves_with_path(structure.fill(range(len(wanted))))
     leaves = dict(zip((i for _, i in found), jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "terms")), strict=True))
     factored, names = [leaves[i] for i in range(len(wanted))], {i: path_name(path) for path, i in found}
@@ -59,18 +58,14 @@ def check_grads(
     keys = {slot: split_key(slot.value, call.size) for slot in call.slots if slot.is_key}
 
     def loss(primals: list[Array], values: list[Array]) -> Array:
-        swapped: dict[Slot, Array] = dict(zip(wanted, primals, strict=True))
-        xs = [swapped.get(slot, x) for slot, x in zip(call.slots, values, strict=True)]
-        return call.apply(
-            [x[None] if s.batched and keep_batch_dim else x for s, x in zip(call.slots, xs, strict=True)]
-        )[0].sum()
+        return call.apply_to_example(call.arguments.with_primals(values, primals))[0].sum()
 
     value_and_grad, scale = jax.jit(jax.value_and_grad(loss)), 0.0
     for i in range(call.size):
         if call.mask is not None and not call.mask[i]:
             continue
         values = [keys[s][i] if s.is_key else s.value[i] if s.batched else s.value for s in call.slots]
-        primals = [jnp.asarray(x) for slot, x in zip(call.slots, values, strict=True) if slot.differentiated]
+        primals = list(map(jnp.asarray, call.arguments.primals(values)))
         expected = [np.asarray(g, wide_dtype(g.dtype)) for g in value_and_grad(primals, values)[1]]
         size = float(np.sqrt(sum(np.sum(np.abs(g) ** 2) for g in expected)))
         for j, g in enumerate(expected):

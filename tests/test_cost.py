@@ -8,6 +8,7 @@ import pytest
 
 import perex
 from benchmarks.models import WORKLOADS, Problem
+from perex._calling.sizes import Sizes
 from tests.reference import compiled, flops, memory, normal
 
 pytestmark = pytest.mark.on_cpu
@@ -117,7 +118,7 @@ def test_the_fisher_runs_one_forward_pass(samples, monkeypatch):
         jax.debug.callback(calls.append, x)
         return x @ w
 
-    monkeypatch.setattr("perex._calling.plan.Plan.sizes", lambda *_: (4, 2))
+    monkeypatch.setattr("perex._calling.plan.Plan.sizes", lambda *_: Sizes(4, 2))
     jax.block_until_ready(
         perex.fisher_diag(apply, "gaussian", samples=samples)(normal(8, 6), normal(4, 8), sample_key=jax.random.key(0))
     )

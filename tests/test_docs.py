@@ -17,13 +17,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "_numerics",
     "_tuning",
+    "_display",
     "_mesh",
     "_chunks",
-    "_display",
     "_routines",
     "_forms",
+    "_graphs",
+    "_analysis",
     "_tracing",
-    "_independence",
     "_calling",
     "_stats",
     "_transforms",
@@ -73,4 +74,4 @@ def test_imports_follow_the_layers():
             assert set(re.findall(r"^from perex\.(\w+)", text, re.MULTILINE)) <= set(
                 LAYERS[: LAYERS.index(layer) + 1]
             ), file
-        assert layer == "_tracing" or "jax.extend.core" not in text, file
+        assert layer in ("_graphs", "_analysis", "_tracing") or "jax.extend.core" not in text, file

@@ -29,7 +29,7 @@ def launches(monkeypatch):
     found, run = [], hopper._run
     monkeypatch.setattr(hopper, "_run", lambda *args: found.append(1) or run(*args))
     with_kernel = lambda *_: replace(_tuning.GPU, kernel=True)
-    monkeypatch.setattr("perex._tracing.staging.tuning_for", with_kernel)
+    monkeypatch.setattr("perex._graphs.staging.tuning_for", with_kernel)
     jax.clear_caches()
     with contextlib.nullcontext() if ON_HOPPER else plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield found

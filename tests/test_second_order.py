@@ -7,6 +7,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import perex
+from perex._calling.sizes import Sizes
 from perex._stats import gram
 from tests import models
 from tests.reference import check, close, flat, integers, loop, matrix, normal
@@ -123,7 +124,7 @@ def test_the_fisher_does_not_depend_on_how_work_is_split(samples, monkeypatch):
     w, x, key = normal(16, 7), normal(5, 16), jax.random.key(0)
     make = lambda **options: perex.fisher_diag(lambda w, x: x @ w, "categorical", samples=samples, **options)
     whole = make()(w, x, sample_key=key)
-    monkeypatch.setattr("perex._calling.plan.Plan.sizes", lambda *_: (2, 3))
+    monkeypatch.setattr("perex._calling.plan.Plan.sizes", lambda *_: Sizes(2, 3))
     close(make(microbatch_size=2)(w, x, sample_key=key), whole)
 
 

@@ -119,6 +119,15 @@ class Arguments:
             slot.differentiated = slot.traced and jnp.issubdtype(jax.typeof(slot.value).dtype, jnp.inexact)
         return slots, tree
 
+    def primals(self, values: Sequence[Any]) -> list[Any]:
+        """Of one value for each slot, those that are differentiated."""
+        return [x for slot, x in zip(self.slots, values, strict=True) if slot.differentiated]
+
+    def with_primals(self, values: Sequence[Any], primals: Sequence[Any]) -> list[Any]:
+        """Puts `primals` back in their places among `values`."""
+        remaining = iter(primals)
+        return [next(remaining) if slot.differentiated else x for slot, x in zip(self.slots, values, strict=True)]
+
     def rebuild(self, values: dict[Slot, Any], modules: Sequence[Any] = ()) -> tuple[tuple[Any, ...], dict[str, Any]]:
         fresh = iter(modules)
         return self._tree.unflatten(

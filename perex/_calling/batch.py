@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from perex._analysis.keys import only_used_as_keys
 from perex._calling.arguments import Arguments, Slot
 from perex._numerics import is_key
-from perex._tracing.keys import only_used_as_keys
 
 
 def looks_like_key(x: Any) -> bool:
@@ -38,26 +38,27 @@ def mark_batch(arguments: Arguments, indices: list[int]) -> int:
                 "examples share by keyword, or list the batched arguments in batch_argnums. If it is an item of "
                 "a list of examples, convert the list with np.asarray."
             )
-        slot.batched = slot.traced
-        batch += [slot] * slot.traced
+        if slot.traced:
+            slot.batched = True
+            batch.append(slot)
     if not batch:
         raise ValueError(
             "The call has no batched array. Pass the data by position: keyword arguments are shared by all "
             "examples. To differentiate with respect to the data, name it in both argnums and batch_argnums."
         )
     for slot in batch:
-        if len(slot.value) != len(batch[0].value):
+        if slot.value.shape[0] != batch[0].value.shape[0]:
             raise ValueError(
-                f"Batch sizes differ: {batch[0].name} has {len(batch[0].value)} examples, but {slot.name} has "
-                f"{len(slot.value)}. Every positional argument outside argnums is split along axis 0. Pass what "
+                f"Batch sizes differ: {batch[0].name} has {batch[0].value.shape[0]} examples, but {slot.name} has "
+                f"{slot.value.shape[0]}. Every positional argument outside argnums is split along axis 0. Pass what "
                 "all examples share by keyword, or set argnums and batch_argnums."
             )
-    return len(batch[0].value)
+    return batch[0].value.shape[0]
 
 
 def checked_mask(mask: Any, size: int) -> Array:
     mask = jnp.asarray(mask)
-    if mask.shape != (size,) or (size and jnp.issubdtype(mask.dtype, jnp.inexact)):
+    if mask.shape != (size,) or (size != 0 and jnp.issubdtype(mask.dtype, jnp.inexact)):
         raise ValueError(
             f"example_mask must be {size} booleans, one for each example, but it is {mask.dtype}{list(mask.shape)}. "
             "To weight examples, multiply their losses by the weights."

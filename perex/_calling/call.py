@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from perex._calling.arguments import Arguments, Slot, as_tuple, position
 from perex._calling.batch import checked_mask, looks_like_key, mark_batch, mark_keys
 from perex._calling.modules import is_module
+from perex._graphs.explicit import trace
+from perex._graphs.graph import nominal
 from perex._mesh import manual_axes
 from perex._numerics import check_count
-from perex._tracing.explicit import trace
-from perex._tracing.program import axis_env
+from perex._tracing.program import BatchAxis
 
 
 class Options(TypedDict, total=False):
@@ -55,11 +56,8 @@ class Convention:
     def with_batch(self, args: Sequence[Any], batch: Any) -> tuple[Any, ...]:
         """`args` with another batch: one argument, or a tuple of them. Keys and modules stay."""
         places = [i for i in self.batch_positions(len(args)) if not (is_module(args[i]) or looks_like_key(args[i]))]
-        new = (
-            batch
-            if isinstance(batch, tuple) and (len(places) > 1 or not isinstance(args[places[0]], tuple))
-            else (batch,)
-        )
+        is_several = isinstance(batch, tuple) and (len(places) > 1 or not isinstance(args[places[0]], tuple))
+        new = batch if is_several else (batch,)
         if len(new) != len(places):
             raise ValueError(f"The second batch must be a tuple of {len(places)} arguments, like the first.")
         swapped = dict(zip(places, new, strict=True))
@@ -78,24 +76,40 @@ class Call:
             i for i in how.batch_positions(len(args)) if how.batch_argnums is not None or i not in unbatched
         ]
         mark_keys(self.arguments, self.batch_positions, self._trace_for_keys)
-        self.size = mark_batch(self.arguments, self.batch_positions)
+        true_size = mark_batch(self.arguments, self.batch_positions)
+        (self.size,) = nominal([true_size])
+        self.axis = BatchAxis(how.axis_name, self.size or 1)
+        if how.axis_name is not None and self.size != true_size:
+            raise ValueError(
+                "With axis_name the whole batch runs at once, so its size cannot be symbolic. Fix the size."
+            )
+        shapes = [jax.typeof(slot.value).shape[slot.batched :] for slot in self.slots]
+        self.has_symbolic_examples = any(shape != nominal(shape) for shape in shapes)
         if mask is not None and how.axis_name is not None:
             raise ValueError("With axis_name the examples interact, so example_mask cannot remove one. Drop one.")
-        self.mask = None if mask is None else checked_mask(mask, self.size)
+        self.mask = None if mask is None else checked_mask(mask, true_size)
         # Inside shard_map, the gradient of a replicated parameter would be summed over devices.
         self.manual_axes = manual_axes(jax.typeof(slot.value) for slot in self.slots)
 
     def type_of(self, slot: Slot, batch: int | None) -> jax.ShapeDtypeStruct:
-        """A slot's type for a batch of some size, or for one example with no batch axis."""
+        """A slot's type for one example with no batch axis, or with no symbolic length for a batch of some size."""
         aval = jax.typeof(slot.value)
-        shape = (*(() if batch is None else (batch,)), *aval.shape[1:]) if slot.batched else aval.shape
+        shape = aval.shape[1:] if slot.batched else aval.shape
+        if batch is not None:
+            shape = nominal((batch, *shape) if slot.batched else shape)
         return abstract(aval, shape, self.manual_axes)
 
     def trace(self, fun: Callable[..., Any], *types: Any) -> tuple[Any, Any]:
-        return trace(fun, *types, axis_env=axis_env(self.how.axis_name, self.size or 1))
+        return trace(fun, *types, axis_env=self.axis.env)
 
     def apply(self, values: Sequence[Any]) -> tuple[Any, Any, dict[int, Any]]:
+        """Calls the function with one value for each slot. Returns its output, its aux and the state it assigned."""
         return self.arguments.call(self.how.fun, dict(zip(self.slots, values, strict=True)), self.how.has_aux)
+
+    def apply_to_example(self, values: Sequence[Any]) -> tuple[Any, Any, dict[int, Any]]:
+        """`apply`, for values with no batch axis."""
+        pairs = zip(self.slots, values, strict=True)
+        return self.apply([x[None] if slot.batched and self.how.keep_batch_dim else x for slot, x in pairs])
 
     def _trace_for_keys(self) -> Any:
         """Traces before the batch is known, so a function of one example gets a guess at it."""
@@ -109,7 +123,7 @@ class Call:
             return abstract(aval, aval.shape[batched:], frozenset())
 
         types = [guess(slot) for slot in self.slots]
-        return trace(lambda xs: self.apply(xs)[0], types, axis_env=axis_env(how.axis_name, 1))[0]
+        return trace(lambda xs: self.apply(xs)[0], types, axis_env=BatchAxis(how.axis_name, 1).env)[0]
 
 
 def check_real(out: Any) -> None:

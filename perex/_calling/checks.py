@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from perex._analysis.independence.one_example import first_mistake
+from perex._analysis.independence.proof import Input, Verdict, prove
+from perex._analysis.independence.tables import TooLarge
 from perex._calling.arguments import Slot
 from perex._calling.call import Call
 from perex._calling.messages import LABELS, ONE_EXAMPLE, refusal
 from perex._forms.provenance import Pooling
-from perex._independence.one_example import first_mistake
-from perex._independence.proof import Input, Verdict, prove
-from perex._independence.tables import TooLarge
 from perex._numerics import is_key
 
 _SMALL_BATCH = 3  # the fewest examples with a first, a last and another

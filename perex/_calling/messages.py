@@ -1,7 +1,7 @@
 """What to tell a user whose function is refused: the line, the cause and the remedy."""
 
-from perex._independence.facts import Fault
-from perex._tracing.graph import Step
+from perex._analysis.independence.facts import Fault
+from perex._graphs.graph import Step
 
 _WAYS_OUT = (
     "An example then has no gradient of its own. Use a layer that treats examples separately (GroupNorm, LayerNorm, "

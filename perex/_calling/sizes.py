@@ -1,5 +1,6 @@
 """Chooses how many examples to run at a time, from the shapes in the program."""
 
+import math
 from typing import NamedTuple
 
 from perex._calling.job import Job
@@ -9,6 +10,10 @@ from perex._tuning import current
 
 _MOST_MEMORY = 1.25  # times that of `jax.grad`, up to which an accelerator runs any batch whole
 _WEIGHT_COPIES = 3  # a loop over microbatches holds the running result, one microbatch's, and their sum
+_MOST_MEMORY_ON_CPU = 1.5
+_FIXED_COSTS = 3  # a microbatch should take so many times its fixed cost
+_FACTOR_COPIES = 3  # returned factors are written by each microbatch, stacked, and put in order
+_LARGE_SCRATCH = 64  # times the working memory
 
 
 class Sizes(NamedTuple):
@@ -27,22 +32,23 @@ def sizes(job: Job, program: Program, examples: int, seeds: int, weights: int) -
 def _for_cache(job: Job, program: Program, examples: int, seeds: int, weights: int) -> Sizes:
     working = current().working_bytes
     # A microbatch has a fixed cost, and adds to a sum the size of the weights. It should be a few times
-    # larger than that, but within 1.5 times the memory of a plain gradient of the whole batch.
-    worthwhile = 3 * (program.graph.fixed_bytes(program.varying) + weights)
-    budget = max(working, min(worthwhile, (3 * examples * program.plain_bytes + weights) // 2))
+    # larger than that, but within a bound on memory, relative to a plain gradient of the whole batch.
+    worthwhile = _FIXED_COSTS * (program.graph.fixed_bytes(program.varying) + weights)
+    most = int(_MOST_MEMORY_ON_CPU * examples * program.plain_bytes) + weights // 2
+    budget = max(working, min(worthwhile, most))
     # Microbatches copy their results, which is only worth it if that saves more scratch.
-    copied = seeds * {None: 0, "factors": 3 * program.factor_bytes, "arrays": weights}[job.keeps]
+    copied = seeds * {None: 0, "factors": _FACTOR_COPIES * program.factor_bytes, "arrays": weights}[job.returns]
     if copied > program.example_bytes(seeds):
-        budget = max(budget, 64 * working)
+        budget = max(budget, _LARGE_SCRATCH * working)
     budget = min(budget, _room(weights))
     at_once = max(1, min(seeds, budget // max(program.graph.peak_bytes(program.seeded), 1)))
-    each = program.example_bytes(at_once) + (0 if job.keeps else 2 * at_once * program.stacked_bytes)
+    each = program.example_bytes(at_once) + (0 if job.returns else 2 * at_once * program.stacked_bytes)
     return Sizes(_within(budget, examples, each, weights), at_once)
 
 
 def _for_large_kernels(job: Job, program: Program, examples: int, seeds: int, weights: int) -> Sizes:
     tuning = current()
-    on_device = -(-examples // tuning.devices)
+    on_device = math.ceil(examples / tuning.devices)
     plain = on_device * program.plain_bytes + weights
     budget = min(max(tuning.whole_batch_bytes, int(_MOST_MEMORY * plain)), _room(weights))
     at_once = max(1, min(seeds, budget // max(on_device * program.graph.peak_bytes(program.seeded), 1)))

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import jax
@@ -13,13 +13,17 @@ from jax import Array
 
 from perex._calling.call import Call, Convention
 from perex._calling.checks import Checked, check
+from perex._calling.combining import CONCATENATE, Combiner
+from perex._calling.example import ExampleTrace
 from perex._calling.job import Job
-from perex._calling.plan import Plan
-from perex._forms.factored import is_factored
+from perex._calling.microbatch import Microbatch
+from perex._calling.plan import Outcome, Plan
+from perex._forms.base import static
 from perex._forms.provenance import Source, remember
-from perex._mesh import with_automatic_axes
-from perex._numerics import PyTree, usual_promotion
-from perex._tracing.staging import run_tuned
+from perex._graphs.staging import run_tuned
+from perex._mesh import StandIn, with_automatic_axes
+from perex._numerics import PyTree, Static, usual_promotion
+from perex._tracing.storage import ARRAYS
 
 _run_cached = jax.jit(lambda plan, *xs: plan.run(*xs), static_argnums=0)
 
@@ -39,6 +43,35 @@ def compiled(plan: Any, *xs: PyTree) -> Any:
     return run_tuned(functools.partial(_run_cached, plan), *xs)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A plan with the arrays of one call. It is a pytree, so a result can hold it and run it later."""
+
+    arrays: list[Any]
+    mask: Array | None
+    plan: Plan = static()
+
+    @property
+    def size(self) -> int:
+        return self.plan.batch_size(self.arrays)
+
+    def run(self, *operands: PyTree) -> Outcome:
+        return compiled(self.plan, self.arrays, self.mask, operands)
+
+    def with_job(self, **changes: Any) -> "Bound":
+        return replace(self, plan=self.plan.with_job(**changes))
+
+    def whole_batch(self) -> Microbatch:
+        return self.plan.whole_batch(self.arrays, self.mask)
+
+
+class Result(NamedTuple):
+    result: PyTree
+    values: Array  # the function's output for each example
+    aux: PyTree
+
+
 class Engine:
     """Runs one job on one function."""
 
@@ -48,15 +81,19 @@ class Engine:
 
     def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[Any], Checked]:
         """The plan, the arrays that the function closes over, and what checking the function found."""
+        how, is_loss = self.how, self.job.cotangents.is_loss
         try:
-            plan, constants = Plan.of(call, self.job, key)
+            trace, constants = ExampleTrace.of(call, self.job.cotangents, key)
         except Exception:
-            check(call, is_loss=self.job.is_loss)  # usually knows the cause
+            check(call, is_loss=is_loss)  # usually knows the cause
             raise
-        seen = hash((plan, self.how.keep_batch_dim, self.how.assume_independent, call.arguments.settings()))
+        # Whether factors are smaller than their product cannot be told for a symbolic number of positions.
+        job = replace(self.job, storage=ARRAYS) if call.has_symbolic_examples else self.job
+        plan = Plan(job, trace, call.arguments.structure, call.axis, how.microbatch_size, call.manual_axes)
+        seen = hash((plan, call.size, how.keep_batch_dim, how.assume_independent, call.arguments.settings()))
         if seen not in self._checked:
-            plan.check_collectives()
-            self._checked[seen] = check(call, is_loss=self.job.is_loss)
+            trace.check_collectives(how.axis_name)
+            self._checked[seen] = check(call, is_loss=is_loss)
         return plan, constants, self._checked[seen]
 
     def __call__(
@@ -66,44 +103,54 @@ class Engine:
         *operands: PyTree,
         key: Array | None = None,
         unbatched: Iterable[int] = (),
-    ) -> tuple[PyTree, Array, PyTree]:
-        """Returns the job's result, and each example's output and aux."""
+        instead: Callable[[Bound], PyTree] | None = None,
+    ) -> Result:
+        """`instead` makes the result from the bound plan, in place of the job's own."""
         call = Call(self.how, args, kwargs, unbatched)
-        sources: list[Source] = []
 
-        @with_automatic_axes
         def run(arrays: list[Any], mask: Array | None, operands: PyTree, key: Array | None) -> Any:
             plan, constants, checked = self.plan(call, key)
-            arrays = [*constants, *arrays, *([] if key is None else [key])]
-            result, values, aux, state = compiled(plan, arrays, mask, operands)
-            aux = [jnp.squeeze(x, [i + 1 for i in axes]) for x, axes in zip(aux, checked.aux_axes, strict=True)]
-            changes = {i: x for (i, _), x in zip(plan.state, state, strict=True)}
-            sources.append(Source(checked.pooling, self.how.axis_name is not None))
-            return result, values, jax.tree.structure(plan.types[2]).unflatten(aux), changes
+            bound = Bound([*constants, *arrays, *([] if key is None else [key])], mask, plan)
+            if instead:
+                outcome = bound.with_job(statistic=_nothing, combiner=CONCATENATE).run()._replace(result=instead(bound))
+            else:
+                outcome = bound.run(*operands)
+            axes = zip(outcome.aux, checked.aux_axes, strict=True)
+            aux = [jnp.squeeze(x, [axis + 1 for axis in batch_axes]) for x, batch_axes in axes]
+            changes = {index: x for (index, _), x in zip(plan.trace.assigned, outcome.state, strict=True)}
+            source = Static(Source(checked.pooling, self.how.axis_name is not None))
+            aux = jax.tree.unflatten(jax.tree.structure(plan.trace.types.aux), aux)
+            return Result(outcome.result, outcome.values, aux), changes, source
 
-        result, values, aux, changes = run([slot.value for slot in call.slots], call.mask, operands, key)
+        values = [slot.value for slot in call.slots]
+        params = call.arguments.structure.fill(call.arguments.primals(values))
+        found, changes, source = with_automatic_axes(run, like=params)(values, call.mask, operands, key)
         call.arguments.update(changes)
-        return _labelled(result, sources[0]) if self.job.keeps else result, values, aux
+        return found._replace(result=_labelled(found.result, source.value, self.job.returns is not None))
 
 
-def _labelled(gradients: PyTree, source: Source) -> PyTree:
+def _nothing(batch: Microbatch) -> None:
+    return None
+
+
+def _labelled(result: PyTree, source: Source, are_gradients: bool) -> PyTree:
     """Lets the optimizers see what kind of loss the gradients are of."""
 
     def label(x: Any) -> Any:
-        if is_factored(x):
+        if hasattr(x, "source"):
             return replace(x, source=source)
-        if source != Source():
+        if are_gradients:
             remember(x, source)
         return x
 
-    return jax.tree.map(label, gradients, is_leaf=is_factored)
+    return result if source == Source() else jax.tree.map(label, result, is_leaf=lambda x: isinstance(x, StandIn))
 
 
-def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], **attributes: Any) -> Callable[..., Any]:
-    """Gives `wrapper` the name of `fun`, for profiles and error messages, and some attributes."""
+def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], combiner: Combiner | None = None) -> Any:
+    """Gives `wrapper` the name of `fun`, for profiles and error messages, and the `combiner` for `accumulate`."""
     functools.update_wrapper(wrapper, fun, assigned=("__name__", "__qualname__"), updated=())
-    del wrapper.__wrapped__  # the signature differs: it takes example_mask
-    vars(wrapper).update(attributes)
+    del vars(wrapper)["__wrapped__"]  # the signature differs: it takes example_mask
+    vars(wrapper).update(perex_combiner=combiner)
     return wrapper
 
 
@@ -111,17 +158,18 @@ def transform(
     how: Convention,
     job: Job,
     *operands: PyTree,
-    then: Callable[[PyTree], PyTree] = lambda result: result,
+    then: Callable[[PyTree], PyTree] | None = None,
     with_values: bool = False,
-    combine: str | None = None,
 ) -> Callable[..., Any]:
-    """`then` takes the whole batch's result. `combine` tells `accumulate` how batches add up."""
+    """`then` takes the whole batch's result, after which the job's combiner no longer applies."""
     engine = Engine(how, job)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
         result, values, aux = engine(args, kwargs, *operands)
+        result = then(result) if then else result
         if with_values:
-            return ((values, aux) if how.has_aux else values), then(result)
-        return (then(result), aux) if how.has_aux else then(result)
+            return ((values, aux) if how.has_aux else values), result
+        return (result, aux) if how.has_aux else result
 
-    return named_after(how.fun, transformed, perex_combine=combine, perex_has_aux=how.has_aux)
+    combiner = job.combiner.with_aux() if how.has_aux and not with_values else job.combiner
+    return named_after(how.fun, transformed, None if then else combiner)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +25,33 @@ def static(**kwargs: Any) -> Any:
     return field(metadata={"static": True}, **kwargs)
 
 
+class Notes(NamedTuple):
+    """What `explain` tells of a term or a sum of terms."""
+
+    origin: str = "dense"  # the forms that it was recognised as, even if it was then multiplied out
+    reason: str = ""  # why it is dense, if that was no choice
+    multiply_adds: int = 0  # what multiplying it out takes, or has taken
+
+
 @dataclass(frozen=True, eq=False)
 class Form(ABC):
     """One example's K matrices of size M×N, each a sum over T positions: Σₜ leftₜ ⊗ rightₜ.
 
     Forms differ in how they store `left`. They have no batch axis: a batch of them is the same
     pytree under `jax.vmap`. Every array starts with the axis K.
+
+    Code outside the forms never asks for their class. It asks the questions below, which a new form answers too.
     """
 
     right: Array  # [K, T, N]
     precision: Precision = field(default=Precision.HIGHEST, kw_only=True, metadata={"static": True})  # the model's own
 
     name: ClassVar[str]
+    is_array: ClassVar[bool] = False  # `right` holds the entries themselves
+    is_product: ClassVar[bool] = False  # a matmul of two stored factors multiplies it out
+    is_lookup: ClassVar[bool] = False  # it is zero outside a few rows, and has the methods of `Rows`
+    is_uniform: ClassVar[bool] = False  # all rows are the same
+    is_shared: ClassVar[bool] = False  # each example has only a multiple of what all of them share
 
     @property
     def positions(self) -> int:
@@ -46,6 +61,26 @@ class Form(ABC):
     def kind(self) -> Hashable:
         """Forms of one kind can be joined."""
         return type(self), self.precision
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether each example has a left and a right factor of its own."""
+        return not (self.is_array or self.is_shared)
+
+    @property
+    def knows_norm(self) -> bool:
+        """Whether `squared_norm` works, and so saves multiplying out."""
+        return True
+
+    @property
+    def summands(self) -> int:
+        """How many rounded numbers a sum adds into each entry."""
+        return self.positions if self.cancels else 1
+
+    @property
+    def has_squares(self) -> bool:
+        """Whether `squared` works."""
+        return self.positions == 1
 
     @property
     def rounding_unit(self) -> float:
@@ -66,6 +101,14 @@ class Form(ABC):
     def width(self) -> int:
         """The numbers that one position of one matrix takes in a product of factors."""
 
+    def multiply_adds(self, entries: int) -> int:
+        """What multiplying out one matrix of so many entries takes."""
+        return self.positions * self.width()
+
+    def notes(self, entries: int) -> Notes:
+        """For one matrix of so many entries."""
+        return Notes(self.name)
+
     @abstractmethod
     def dense(self) -> Array:
         """The matrices, [K, M, N]."""
@@ -82,9 +125,34 @@ class Form(ABC):
     def contract(self, v: Array) -> Array:
         """Σₘ G[k, m, n] v[k, m, n], as [K, N]."""
 
-    @abstractmethod
     def overlap(self, other: "Form") -> Array | None:
         """⟨leftₜ, other.leftₛ⟩ as [K, T, S], or None if only `other` knows how."""
+        return None
+
+    def left_factor(self) -> Array:
+        """[K, T, M], for a form that is a product."""
+        raise Unfactorable
+
+    def transposed(self) -> "Form | None":
+        """The transposed matrices, if the factors can simply trade places."""
+        return None
+
+    def scattered_into(self, total: Array) -> Array:
+        """`total`, [K, M, N], plus the matrices."""
+        return widen(total) + self.dense()
+
+    def narrowed(self, role: Role, start: Array, width: int, skipped: Array | None) -> "Form":
+        """So many rows or columns from `start` on, of which the first `skipped` are zero."""
+
+        def cut(x: Array) -> Array:
+            x = jax.lax.dynamic_slice_in_dim(x, start, width, -1)
+            return x if skipped is None else jnp.where(jnp.arange(width) >= skipped, x, 0)
+
+        return self.along(role, cut)
+
+    def respaced(self, old: range, new: range, height: int) -> "Form":
+        """Moves the rows `old` to `new` in matrices of `height`, and drops the others. Only a lookup can."""
+        raise Unfactorable
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         """Σₘ left[k, t, m] R[m, d] as [K, T, D], for a matrix R given by a function from m to its rows."""
@@ -113,6 +181,10 @@ class Form(ABC):
     def times(self, scale: Array) -> Self:
         """Multiplies by a scalar, or by one number for each matrix, [K, 1, 1]."""
         return replace(self, right=widen(self.right) * scale)
+
+    def times_shared(self, scale: Array) -> Self:
+        """`times`, for a scale that is the same for all examples."""
+        return self.times(scale)
 
     def times_rounded(self, scale: Array) -> Self:
         """`times`, with the scaled factor rounded to exactly what a product will take."""
@@ -143,9 +215,9 @@ class Form(ABC):
     def real(self) -> Self:
         return replace(self, right=self.right.real)
 
-    def squared(self) -> "Form | None":
-        """The form whose entries are |G|², if there is one."""
-        return jax.tree.map(lambda x: like_factor(abs2(x), x), self) if self.positions == 1 else None
+    def squared(self) -> "Form":
+        """The form whose entries are |G|², if it `has_squares`."""
+        return jax.tree.map(lambda x: like_factor(abs2(x), x), self)
 
     def mass(self) -> Array:
         """Σₜ ‖leftₜ‖² ‖rightₜ‖²: the squared norm if no position cancelled another."""
@@ -165,6 +237,10 @@ class Form(ABC):
             return other.inner(self).conj()
         return jnp.sum(overlap * pairs(self.right, other.right, higher(self.precision, other.precision)))
 
+    def inner_within_example(self, other: "Form") -> Array:
+        """`inner` with another term of the same gradient. No product rounds an operand that is not a factor."""
+        return other.inner_within_example(self).conj() if other.is_lookup and self.is_product else self.inner(other)
+
     def stack(self) -> Self:
         """Takes an extra leading axis of every array as more matrices."""
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self)
@@ -179,7 +255,12 @@ class Form(ABC):
 
     def join(self, others: Sequence[Self]) -> Self:
         """Adds forms of the same kind."""
-        return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis=1), self, *others)
+        arrays = zip(*map(jax.tree.leaves, (self, *others)), strict=True)
+        return jax.tree.unflatten(jax.tree.structure(self), [jnp.concatenate(parts, axis=1) for parts in arrays])
+
+    def zeros(self) -> Self:
+        """Matrices of zeros, in arrays of the same shapes."""
+        return jax.tree.map(jnp.zeros_like, self)
 
     def minus(self, other: Self) -> Self:
         """self − other, with factors that are small where the two are close."""

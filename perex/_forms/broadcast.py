@@ -26,6 +26,7 @@ class Broadcast(Form):
     height: int = static()
 
     name = "broadcast"
+    is_uniform = True
 
     def width(self) -> int:
         return self.right.shape[-1]
@@ -38,9 +39,6 @@ class Broadcast(Form):
 
     def column_sums(self) -> Array:
         return self.height * widen(self.right[:, 0])
-
-    def overlap(self, other: Form) -> Array | None:
-        return None
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         return rows(jnp.arange(self.height)).sum(0)[None, None]

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +44,11 @@ class Conv(Outer):
         split = x.reshape(*x.shape[:axis], *self.geometry.offsets, -1, *x.shape[axis + 1 :])
         return jnp.moveaxis(split, [axis + i for i in order], range(axis, axis + len(order))).reshape(x.shape)
 
-    def unfolded(self) -> Array:
+    def left_factor(self) -> Array:
         return self._in_kernel_order(convolutions.patches(self.left, self.geometry), 2)
+
+    def transposed(self) -> None:
+        return None
 
     def left_sums(self) -> Array:
         return convolutions.patches(widen(self.left).sum(-1, keepdims=True), self.geometry).sum(-1)
@@ -53,9 +57,9 @@ class Conv(Outer):
         """Two patches overlap by the sum of what their pixels do, and all offsets share those products."""
         pixels, patches = math.prod(self.left.shape[2:-1]), math.prod(self.geometry.pixels)
         cheaper = pixels**2 < math.prod(self.geometry.offsets) * patches**2
-        if not (isinstance(other, Conv) and other.kind == self.kind and cheaper):
+        if other.kind != self.kind or not cheaper:
             return super().overlap(other)
-        a, b = self.left, other.left
+        a, b = self.left, cast(Conv, other).left
         products = pairs(a.reshape(len(a), -1, a.shape[-1]), b.reshape(len(b), -1, b.shape[-1]), self.precision)
         shifted = self.geometry.shifted(products.reshape(*a.shape[:-1], *b.shape[1:-1]), 2, a.ndim)
         return functools.reduce(jnp.add, shifted).reshape(len(a), self.positions, other.positions)
@@ -65,7 +69,7 @@ class Conv(Outer):
         return self._in_kernel_order(by_offset, 1)
 
     def over_batch(self) -> Form:
-        folded = self.fold()
+        folded = replace(self, uses=()).fold()
         return BatchConv(right=folded.right, left=folded.left, geometry=self.geometry, precision=self.precision)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from perex._forms.base import Form, static
+from perex._forms.base import Form, Notes, static
 from perex._numerics import abs2, widen
 from perex._routines.reductions import sum_over
 from perex._tuning import current
@@ -19,11 +19,10 @@ from perex._tuning import current
 class Dense(Form):
     """M = T = 1, and `right` holds the entries."""
 
-    reason: str = static(default="")
-    origin: str = static(default="dense")  # the forms that were multiplied out, if that was smaller
-    products: int = static(default=0)  # the multiply-adds that it took
+    history: Notes = static(default=Notes())
 
     name = "dense"
+    is_array = True
 
     @property
     def kind(self) -> Hashable:
@@ -31,6 +30,9 @@ class Dense(Form):
 
     def width(self) -> int:
         return self.right.shape[-1]
+
+    def notes(self, entries: int) -> Notes:
+        return self.history
 
     def dense(self) -> Array:
         return widen(self.right)

@@ -16,44 +16,19 @@ from perex._chunks import chunk_size, scan_chunks
 from perex._display import Summary, format_bytes
 from perex._forms.base import Form, higher, static
 from perex._forms.canary import canary, is_intact
+from perex._forms.examples import Split, example_axes, map_examples, split_examples
 from perex._forms.layout import Shape
 from perex._forms.provenance import Source
 from perex._forms.sealed import Seal
 from perex._forms.sums import Terms, materialise, notes
 from perex._forms.term import Term
+from perex._mesh import StandIn
 from perex._numerics import PyTree, keep, leading, toward_zero, wide_dtype, widen
 from perex._routines.reductions import FEW
 from perex._tuning import current, without_rounding
 
 _SEAL = Seal("factored gradient: use perex.stats or perex.optim")
-
-
-def example_axes(tree: PyTree, axis: int = 0) -> PyTree:
-    """`vmap` axes for a tree that holds terms: None for what examples share, `axis` for the rest."""
-    shared = (jax.tree_util.GetAttrKey("shared"),)
-
-    def axes(x: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: None if path[-1:] == shared else axis, x)
-
-    return jax.tree.map(axes, tree, is_leaf=lambda x: isinstance(x, Term))
-
-
-def split_examples(tree: PyTree) -> tuple[list[Array], list[Array], Callable[[list[Array], list[Array]], PyTree]]:
-    """The arrays of `tree` with a batch axis, those without, and a function that puts them together."""
-    leaves, structure = jax.tree.flatten(tree)
-    is_shared = [axis is None for axis in structure.flatten_up_to(example_axes(tree))]
-
-    def rebuild(own: list[Array], shared: list[Array]) -> PyTree:
-        sources = iter(own), iter(shared)
-        return structure.unflatten(next(sources[flag]) for flag in is_shared)
-
-    own, shared = ([x for x, flag in zip(leaves, is_shared, strict=True) if flag == kind] for kind in (False, True))
-    return own, shared, rebuild
-
-
-def map_examples(fun: Callable[[Array], Array], tree: PyTree) -> PyTree:
-    own, shared, rebuild = split_examples(tree)
-    return rebuild([fun(x) for x in own], shared)
+_INNER_CACHE_RATIO = 32  # so many times a core's own cache make up the working memory
 
 
 @jax.tree_util.register_dataclass
@@ -69,7 +44,7 @@ class Deferred:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Factored(Summary):
+class Factored(Summary, StandIn):
     """A compact stand-in for the array of per-example gradients, `[B, *leaf.shape]`.
 
     Pass trees of these to `perex.stats` and `perex.optim`. They go through `jax.jit`, but refuse
@@ -83,6 +58,7 @@ class Factored(Summary):
     deferred: Deferred | None = None
     canary: Array | None = None  # while users hold it; see canary.py
     source: Source = static(default=Source())
+    spec: jax.P | None = static(default=None)  # the parameter's sharding, on explicit mesh axes
 
     @classmethod
     def build(cls, terms: Terms, valid: Array, leaf_shape: Shape, dtype: Any) -> Self:
@@ -111,7 +87,7 @@ class Factored(Summary):
     @property
     def form(self) -> str:
         """What the gradient was recognised as, such as `"outer"` or `"outer + rows"`."""
-        return notes(self.terms)["origin"] or "zero"
+        return notes(self.terms).origin or "zero"
 
     @property
     def nbytes(self) -> int:
@@ -135,7 +111,11 @@ class Factored(Summary):
     @property
     def is_array(self) -> bool:
         """Whether the gradients are held whole already."""
-        return [(t.form.name, t.shared is None, t.layout.is_whole) for t in self.terms] == [("dense", True, True)]
+        return len(self.terms) == 1 and all(t.form.is_array and t.is_plain and t.layout.is_whole for t in self.terms)
+
+    @property
+    def has_shared_arrays(self) -> bool:
+        return not all(term.is_plain for term in self.terms)
 
     def dense(self) -> Array:
         """The gradients as an array."""
@@ -145,24 +125,28 @@ class Factored(Summary):
         found = toward_zero(found, self.dtype) if is_clipped else found.astype(self.dtype)
         return found if intact is True else jnp.where(intact, found, jnp.nan)
 
+    def placed(self, spec: jax.P, place: Callable[[Array, jax.P | None], Array]) -> Self:
+        return replace(jax.tree.map(lambda x: place(x, None), self), spec=spec)
+
     def guarded(self) -> Self:
         """Ready to hand to a user."""
-        return replace(self, canary=canary(self.shape[0], bool(split_examples(self.terms)[1])))
+        return replace(self, canary=canary(self.shape[0], self.has_shared_arrays))
 
     def unguarded(self) -> tuple[Self, Array | bool]:
         """The leaf as statistics take it, and whether its arrays are still those that `guarded` handed out."""
         if self.canary is None or self.sealed.ndim != 1:
             return self, True
-        return replace(self, canary=None), is_intact(self.canary, self.shape[0], bool(split_examples(self.terms)[1]))
+        return replace(self, canary=None), is_intact(self.canary, self.shape[0], self.has_shared_arrays)
 
     def wide(self) -> Array:
-        return self._multiplied_out(stored=False)
+        """The gradients as an array, in float32 or wider."""
+        return self._entries(stored=False)
 
     def stored(self) -> Array:
         """`wide`, but in the type of the model's own gradient where that is quicker."""
-        return self._multiplied_out(stored=self.deferred is None or self.deferred.scale is None)
+        return self._entries(stored=self.deferred is None or self.deferred.scale is None)
 
-    def _multiplied_out(self, stored: bool) -> Array:
+    def _entries(self, stored: bool) -> Array:
         leaf, scale = self.raw(), self.deferred.scale if self.deferred else None
         leaf = leaf.zeroed(self.deferred.kept) if self.deferred else leaf
         found = leaf.each(partial(materialise, shape=self.leaf_shape, dtype=self.dtype, stored=stored))
@@ -191,15 +175,8 @@ class Factored(Summary):
 
     def with_terms(self, fun: Callable[..., Terms], *xs: Array) -> Self:
         """Replaces each example's terms by `fun(terms, *xs)`. What examples share must stay shared."""
-        found = []
-
-        def arrays(*args: Any) -> tuple[list[Array], list[Array]]:
-            own, shared, rebuild = split_examples(fun(*args))
-            found.append(rebuild)
-            return own, shared
-
-        own, shared = self.each(arrays, *xs, out_axes=(0, None))
-        return replace(self, terms=found[0](own, shared))
+        split = self.each(lambda *args: split_examples(fun(*args)), *xs, out_axes=Split(0, None, None))
+        return replace(self, terms=split.joined())
 
     def chunk_size(self) -> int:
         """How many examples to multiply out at a time."""
@@ -207,7 +184,7 @@ class Factored(Summary):
             return max(self.shape[0], 1)
         budget = current().working_bytes
         if current().fits_cache:  # a few of a large leaf stay in the cache, and are summed in one pass
-            budget = max(budget // 32, min(FEW * self.example_bytes, max(budget // 2, self.nbytes)))
+            budget = max(budget // _INNER_CACHE_RATIO, min(FEW * self.example_bytes, max(budget // 2, self.nbytes)))
         return chunk_size(self.shape[0], self.example_bytes, budget)
 
     def edited(self, edit: Callable[..., Form], *xs: Array) -> Self:
@@ -275,13 +252,13 @@ def scan_examples(
     fun: Callable[[PyTree], tuple[PyTree, PyTree]], tree: PyTree, size: int, **merging: Callable[..., PyTree]
 ) -> tuple[PyTree, PyTree]:
     """`scan_chunks` over the examples of factored leaves. The repeats that fill the last chunk are masked."""
-    own, shared, rebuild = split_examples(tree)
+    split = split_examples(tree)
 
     def chunk(own: list[Array], real: Array | None) -> tuple[PyTree, PyTree]:
-        part = rebuild(own, shared)
+        part = split.with_own(own)
         return fun(part if real is None else jax.tree.map(lambda x: x.masked(real), part, is_leaf=is_factored))
 
-    return scan_chunks(chunk, own, size, **merging)
+    return scan_chunks(chunk, split.own, size, **merging)
 
 
 def guarded(tree: PyTree) -> PyTree:

@@ -1,37 +1,76 @@
 """A matmul's weight gradient: activations ⊗ cotangents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, cast
+from typing import Literal, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from perex._forms.base import Form, higher, pairs
+from perex._forms.base import Form, Notes, higher, pairs, static
 from perex._numerics import abs2, widen
 from perex._routines.products import like_factor, product, rounded, rounding_unit, summing_error
 from perex._routines.reductions import quick_sum, sum_both
 from perex._tuning import current
 
+Side = Literal["left", "right"]
+OTHER_SIDE: dict[Side, Side] = {"left": "right", "right": "left"}
+
+
+class Use(NamedTuple):
+    """A run of positions that come from one use of the weight: `tokens` of them at each of a scan's `steps`."""
+
+    activation: Side  # the other factor is the cotangent
+    tokens: int
+    steps: int = 1
+
+    @property
+    def positions(self) -> int:
+        return self.steps * self.tokens
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Outer(Form):
+    """Both factors are stored. The activation is on the left for `x @ w`, and on the right for `x @ w.T`."""
+
     left: Array  # [K, T, M]
+    # The positions in order. It is empty where they have no such meaning, as in a sum over examples.
+    uses: tuple[Use, ...] = static(default=(), kw_only=True)
 
     name = "outer"
+    is_product = True
 
-    def unfolded(self) -> Array:
-        """The left factor as [K, T, M]."""
+    def left_factor(self) -> Array:
         return self.left
 
-    def swapped(self) -> "Outer":
-        """The transposed matrices."""
-        return Outer(right=self.unfolded(), left=self.right, precision=self.precision)
+    def transposed(self) -> "Outer | None":
+        uses = tuple(use._replace(activation=OTHER_SIDE[use.activation]) for use in self.uses)
+        return Outer(right=self.left, left=self.right, precision=self.precision, uses=uses)
 
     def width(self) -> int:
         return self.left.shape[-1] + self.right.shape[-1]
+
+    def multiply_adds(self, entries: int) -> int:
+        return self.positions * entries
+
+    def notes(self, entries: int) -> Notes:
+        return Notes(self.name, multiply_adds=self.multiply_adds(entries))
+
+    def fold(self) -> Self:
+        steps = len(self.right)
+        if len(self.uses) == 1:
+            return replace(super().fold(), uses=(self.uses[0]._replace(steps=steps * self.uses[0].steps),))
+        return replace(super().fold(), uses=self.uses * steps)
+
+    def over_batch(self) -> Form:
+        return replace(self, uses=()).fold()
+
+    def join(self, others: Sequence[Self]) -> Self:
+        forms = (self, *others)
+        uses = tuple(use for form in forms for use in form.uses) if all(form.uses for form in forms) else ()
+        return replace(super().join(others), uses=uses)
 
     def dense(self) -> Array:
         return self._multiplied_out(stored=False)
@@ -48,7 +87,7 @@ class Outer(Form):
         return product("ktm,ktn->kmn", left, right, self.precision, stored=stored)
 
     def contract(self, v: Array) -> Array:
-        left = self.unfolded()
+        left = self.left_factor()
         return jnp.sum(product("ktm,kmn->ktn", left, like_factor(v, left), self.precision) * widen(self.right), axis=1)
 
     def left_sums(self) -> Array:
@@ -59,16 +98,16 @@ class Outer(Form):
         return jnp.sum(self.left_sums()[..., None] * widen(self.right), axis=1)
 
     def overlap(self, other: Form) -> Array | None:
-        if not isinstance(other, Outer):
+        if not other.is_product:
             return None
-        return pairs(self.unfolded(), other.unfolded(), higher(self.precision, other.precision))
+        return pairs(self.left_factor(), other.left_factor(), higher(self.precision, other.precision))
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
-        left = self.unfolded()
+        left = self.left_factor()
         return product("ktm,md->ktd", left, like_factor(rows(jnp.arange(left.shape[-1])), left), self.precision)
 
     def along_left(self, edit: Callable[[Array], Array]) -> Form:
-        return Outer(right=self.right, left=edit(self.unfolded()), precision=self.precision)
+        return Outer(right=self.right, left=edit(self.left_factor()), precision=self.precision, uses=self.uses)
 
     @property
     def _left_is_smaller(self) -> bool:
@@ -76,7 +115,7 @@ class Outer(Form):
         return self.left.size < self.right.size + (self.positions > 1)
 
     @property
-    def _scaled_side(self) -> str:
+    def _scaled_side(self) -> Side:
         """An accelerator scales the smaller factor, because it has to write the scaled one out."""
         return "left" if self._left_is_smaller and not current().fits_cache else "right"
 
@@ -88,11 +127,11 @@ class Outer(Form):
 
     def times(self, scale: Array) -> Self:
         factor, scaled = self._scaled(scale)
-        return replace(self, **{self._scaled_side: like_factor(scaled, factor)})  # type: ignore[arg-type]
+        return self._with_factor(self._scaled_side, like_factor(scaled, factor))
 
     def times_rounded(self, scale: Array) -> Self:
         factor, scaled = self._scaled(scale)
-        return replace(self, **{self._scaled_side: rounded(scaled, factor.dtype, self.precision)})  # type: ignore[arg-type]
+        return self._with_factor(self._scaled_side, rounded(scaled, factor.dtype, self.precision))
 
     def underflow(self, scale: Array) -> Array:
         factor, scaled = self._scaled(scale)
@@ -103,24 +142,28 @@ class Outer(Form):
         return jnp.minimum(squares, most).sum() / jnp.maximum(squares.sum(), jnp.finfo(squares.dtype).tiny)
 
     def consolidated(self) -> Self:
-        other = "right" if self._scaled_side == "left" else "left"
-        form = self._with_rounded(other)
+        form = self._with_rounded(OTHER_SIDE[self._scaled_side])
         # XLA would otherwise compute a factor afresh in each matmul that reads it. Stacks and images are stored anyway.
         is_read_often = self.positions > 1 and self.left.shape[:-1] == (1, self.positions) and self.rounding_unit
         return jax.tree.map(lax.optimization_barrier, form) if is_read_often else form
 
     def balanced(self, gain: Array) -> Self:
         left = widen(self.left)
-        largest = jnp.abs(left).max(tuple(range(2 if left.ndim == 3 else 1, left.ndim)), keepdims=True)
+        # Images have no axis of positions, so they get one size for each matrix.
+        first_axis = 2 if left.ndim == 3 else 1
+        largest = jnp.abs(left).max(tuple(range(first_axis, left.ndim)), keepdims=True)
         right = widen(self.right) * largest.reshape(len(left), -1, 1) * gain
         return replace(self, left=left / jnp.where(largest > 0, largest, 1), right=right)
 
     def rounded(self) -> Self:
         return self._with_rounded(self._scaled_side)
 
-    def _with_rounded(self, side: str) -> Self:
+    def _with_rounded(self, side: Side) -> Self:
         factor = getattr(self, side)
-        return replace(self, **{side: rounded(factor, factor.dtype, self.precision)})  # type: ignore[arg-type]
+        return self._with_factor(side, rounded(factor, factor.dtype, self.precision))
+
+    def _with_factor(self, side: Side, factor: Array) -> Self:
+        return replace(self, left=factor) if side == "left" else replace(self, right=factor)
 
     @property
     def rounding_unit(self) -> float:
@@ -143,11 +186,11 @@ class Outer(Form):
         return replace(self, left=self.left.real, right=self.right.real).join([imaginary])
 
     def mass(self) -> Array:
-        return quick_sum(self._with_underflow(abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1)))
+        return quick_sum(self._with_underflow(abs2(self.left_factor()).sum(-1), abs2(self.right).sum(-1)))
 
     def squared_norm(self) -> tuple[Array, Array]:
         if self.positions == 1:
-            a, b = abs2(self.unfolded()).sum(-1), abs2(self.right).sum(-1)
+            a, b = abs2(self.left_factor()).sum(-1), abs2(self.right).sum(-1)
         else:
             a, b = cast(Array, self.overlap(self)), pairs(self.right, self.right, self.precision)
         return sum_both((a * b).real, self._with_underflow(jnp.abs(a), jnp.abs(b)))
@@ -161,4 +204,4 @@ class Outer(Form):
     def minus(self, other: Self) -> Self:
         # a⊗g − b⊗h = a⊗(g − h) + (a − b)⊗h
         apart = like_factor(widen(self.left) - widen(other.left), self.left)
-        return super().minus(other).join([replace(other, left=apart)])
+        return replace(super().minus(other), uses=()).join([replace(other, left=apart)])

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from perex._forms.base import Form, static
-from perex._forms.outer import Outer
+from perex._forms.base import Form, Role, static
 from perex._numerics import abs2, widen
 from perex._routines import products
 from perex._routines.repeats import places_among_distinct, sum_duplicates, sum_duplicates_in_place
 from perex._tuning import current
+
+_LEAST_SPARSITY = 8  # rows for each position, from which it pays to number the ids afresh
 
 
 @jax.tree_util.register_dataclass
@@ -26,18 +27,23 @@ class Rows(Form):
     distinct: bool = static(default=False)  # whether no id stands twice in a matrix
 
     name = "rows"
+    is_lookup = True
 
     @property
     def cancels(self) -> bool:
         return False
 
+    @property
+    def has_squares(self) -> bool:
+        return True
+
     def width(self) -> int:
         return self.right.shape[-1] + 1
 
     def dense(self) -> Array:
-        return self.added_to(jnp.zeros((len(self.ids), self.height, self.right.shape[-1]), jnp.float32))
+        return self.scattered_into(jnp.zeros((len(self.ids), self.height, self.right.shape[-1]), jnp.float32))
 
-    def added_to(self, total: Array) -> Array:
+    def scattered_into(self, total: Array) -> Array:
         """A 16-bit `total` keeps its type, and each of its rows is added to once."""
         is_narrow = total.dtype == jnp.bfloat16
         rows, dtype = (self.unique(), total.dtype) if is_narrow else (self, jnp.result_type(total, widen(self.right)))
@@ -48,21 +54,36 @@ class Rows(Form):
         """The rows of `v`, [K, M, X], at this form's ids: [K, T, X]."""
         return jax.vmap(lambda v, ids: v.at[ids].get(mode="fill", fill_value=0))(v, self.ids)
 
-    def read_product(self, product: Outer) -> Array:
+    def read_product(self, product: Form) -> Array:
         """`read` of a product of the same sizes, without multiplying out its other rows."""
-        picked = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip"))(product.unfolded(), self.ids)  # [K, S, T]
+        pick = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip"))
+        picked = pick(product.left_factor(), self.ids)  # [K, S, T]
         return products.product("kst,ksn->ktn", picked, product.right, product.precision)
 
     def contract(self, v: Array) -> Array:
         return jnp.sum(self.read(v) * widen(self.right), axis=1)
 
     def overlap(self, other: Form) -> Array | None:
-        if isinstance(other, Rows):
-            return (self.ids[:, :, None] == other.ids[:, None, :]).astype(jnp.float32)
-        if isinstance(other, Outer):
+        if other.is_lookup:
+            return (self.ids[:, :, None] == cast(Rows, other).ids[:, None, :]).astype(jnp.float32)
+        if other.is_product:
             pick = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip").T)
-            return widen(pick(other.unfolded(), self.ids))
+            return widen(pick(other.left_factor(), self.ids))
         return None
+
+    def inner_within_example(self, other: Form) -> Array:
+        if other.is_product and other.rounding_unit:
+            return jnp.sum(widen(self.right).conj() * self.read_product(other))
+        return self.inner(other)
+
+    def narrowed(self, role: Role, start: Array, width: int, skipped: Array | None) -> Form:
+        if role != "m":
+            return super().narrowed(role, start, width, skipped)
+        first = start if skipped is None else start + skipped
+        return self.moved(self.ids - start, (self.ids >= first) & (self.ids < start + width), width)
+
+    def zeros(self) -> Self:
+        return replace(self, right=jnp.zeros_like(self.right), ids=jnp.full_like(self.ids, self.height))
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         return rows(self.ids)
@@ -70,8 +91,7 @@ class Rows(Form):
     def without(self, rows: Array, columns: Array) -> Self:
         return replace(self, right=jnp.where(rows.at[self.ids].get(mode="clip")[..., None] | columns, 0, self.right))
 
-    def renumbered(self, old: range, new: range, height: int) -> Self:
-        """Moves the rows `old` to `new` in a table of `height`, and drops the others."""
+    def respaced(self, old: range, new: range, height: int) -> Self:
         number, rest = jnp.divmod(self.ids - old.start, old.step)
         kept = (rest == 0) & (number >= 0) & (number < len(old))
         return self.moved(new.start + number * new.step, kept, height)
@@ -83,7 +103,7 @@ class Rows(Form):
 
     def packed(self) -> Self:
         """The same rows in a table with no more rows than positions, if that is much smaller."""
-        if self.height < 8 * self.positions:
+        if self.height < _LEAST_SPARSITY * self.positions:
             return self
         ids = jax.vmap(lambda ids: places_among_distinct(ids, self.height))(self.ids)
         return replace(self, ids=ids, height=self.positions)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +122,7 @@ def row_ids(ids: Any, num_rows: int) -> Array:
 
 def as_sparse_rows(terms: Sequence[Term], shape: Shape, dtype: Any) -> SparseRows:
     """The sum of `terms`, which must all pick rows along the first axis."""
-    if not any(isinstance(term.form, Rows) for term in terms):
+    if not any(term.form.is_lookup for term in terms):
         raise Unfactorable
     ids, rows = zip(*(_whole_rows(term) for term in terms), strict=True)
     sparse = SparseRows.from_rows(jnp.concatenate(ids), jnp.concatenate(rows).reshape(-1, *shape[1:]), shape[0])
@@ -131,9 +131,9 @@ def as_sparse_rows(terms: Sequence[Term], shape: Shape, dtype: Any) -> SparseRow
 
 def _whole_rows(term: Term) -> tuple[Array, Array]:
     term = term.whole()
-    form, shape = term.form, term.layout.shape
+    form, shape = cast(Rows, term.form), term.layout.shape
     roles = "".join(role for role, _ in term.layout.runs)
-    if not isinstance(form, Rows) or term.shared is not None or roles not in ("mn", "m", "n", "kmn", "km"):
+    if not form.is_lookup or not term.is_plain or roles not in ("mn", "m", "n", "kmn", "km"):
         raise Unfactorable
     # The form's rows may be parts of the table's, as after `table[ids, 0]`.
     parts, rest = divmod(len(form.ids) * form.height, shape[0])

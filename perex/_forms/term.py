@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import Precision
 
-from perex._forms.base import Form, Role, Unfactorable, static
+from perex._forms.base import Form, Notes, Role, Unfactorable, static
 from perex._forms.broadcast import Broadcast
 from perex._forms.dense import Dense
 from perex._forms.layout import ROLES, Layout, Run, Shape, merged, pick, put, spread
-from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.shared import Shared
 from perex._numerics import abs2, widen
@@ -30,70 +29,88 @@ class Term:
 
     form: Form
     layout: Layout = static()
-    shared: Array | None = None  # multiplies the block entry by entry, for every example
+    multiplier: Array | None = None  # scales the block entry by entry, and is shared by all examples
 
     @staticmethod
-    def of(x: Array, *, shared: bool = False, **notes: Any) -> "Term":
-        flat = x.reshape(1, 1, x.size)
-        form = Shared(jnp.ones((1, 1, 1), jnp.float32), flat, **notes) if shared else Dense(flat, **notes)
+    def of(x: Array, notes: Notes = Notes()) -> "Term":  # noqa: B008
+        """One example's own array."""
+        return Term(Dense(x.reshape(1, 1, x.size), notes), Layout.of(x.shape, [("n", x.size)]))
+
+    @staticmethod
+    def of_shared(x: Array, reason: str) -> "Term":
+        """An array that is the same for all examples."""
+        form = Shared(jnp.ones((1, 1, 1), jnp.float32), x.reshape(1, 1, x.size), reason, is_constant=True)
         return Term(form, Layout.of(x.shape, [("n", x.size)]))
 
     @property
-    def cost(self) -> int:
+    def is_plain(self) -> bool:
+        """Whether all of its arrays are the example's own."""
+        return self.multiplier is None and not self.form.is_shared
+
+    @property
+    def is_multiple(self) -> bool:
+        """Whether it is one number times an array that all examples share."""
+        return self.form.is_shared and self.form.right.shape[-3:] == (1, 1, 1)
+
+    @property
+    def size(self) -> int:
         """The numbers that one example's factors take."""
         return self.layout.size("k") * self.form.positions * self.form.width()
 
     @property
-    def products(self) -> int:
-        """The multiply-adds that one example's gradient takes to multiply out, or has taken."""
-        if isinstance(self.form, Dense):
-            return self.form.products * self.layout.size("k")
-        return self.form.positions * math.prod(self.layout.block) if isinstance(self.form, Outer) else 0
+    def multiply_adds(self) -> int:
+        """What multiplying out one example's factors takes."""
+        return self.layout.size("k") * self.form.multiply_adds(self.layout.size("m") * self.layout.size("n"))
+
+    @property
+    def notes(self) -> Notes:
+        of_matrix = self.form.notes(self.layout.size("m") * self.layout.size("n"))
+        return of_matrix._replace(multiply_adds=self.layout.size("k") * of_matrix.multiply_adds)
 
     def block(self, *, stored: bool = False) -> Array:
         return self.masked(self.layout.to_block(self.form.stored() if stored else self.form.dense()))
 
     def masked(self, block: Array) -> Array:
         """`block` times the term's multiplier."""
-        if self.shared is None:
+        if self.multiplier is None:
             return block
         # A zero discards a NaN, as `where` on a weight does. Any other entry keeps its derivative by the multiplier.
-        return jnp.where((self.shared == 0) & ~jnp.isfinite(block), 0, widen(block)) * widen(self.shared)
+        return jnp.where((self.multiplier == 0) & ~jnp.isfinite(block), 0, widen(block)) * widen(self.multiplier)
 
     def dense(self, *, stored: bool = False) -> Array:
         return self.layout.place(self.block(stored=stored))
 
     def added_to(self, total: Array, *, stored: bool = False) -> Array:
         """Rows are scattered into `total`, which saves two passes over a table."""
-        if isinstance(self.form, Rows) and self.shared is None and self.layout.is_whole:
-            return self.layout.to_block(self.form.added_to(self.layout.to_core(total)))
+        if self.form.is_lookup and self.multiplier is None and self.layout.is_whole:
+            return self.layout.to_block(self.form.scattered_into(self.layout.to_core(total)))
         return widen(total) + widen(self.dense(stored=stored))
 
     def dot(self, v: Array) -> Array:
         """⟨self, v⟩."""
         v = widen(self.layout.crop(v))
-        v = v if self.shared is None else v * widen(self.shared).conj()
+        v = v if self.multiplier is None else v * widen(self.multiplier).conj()
         return self.form.conj().contract(self.layout.to_core(v)).sum()
 
-    def squared(self) -> "Term | None":
-        """The term whose entries are |G|², if there is one."""
-        form = self.form.squared()
-        return None if form is None else self._with(form, self.layout, abs2)
+    def squared(self) -> "Term":
+        """The term whose entries are |G|², if its form `has_squares`."""
+        return self._with(self.form.squared(), self.layout, abs2)
 
     def conj(self) -> "Term":
         return jax.tree.map(jnp.conj, self)
 
     def unit(self) -> "Term":
-        """A shared term without this example's multiple."""
+        """A term that `is_multiple`, without this example's multiple."""
         return replace(self, form=replace(self.form, right=jnp.ones(self.form.right.shape[-3:], jnp.float32)))
 
     def real(self) -> "Term":
-        if self.shared is not None or isinstance(self.form, Shared):
+        if not self.is_plain:
             raise Unfactorable
         return replace(self, form=self.form.real())
 
-    def times(self, scale: Any) -> "Term":
-        return replace(self, form=self.form.times(scale))
+    def times(self, scale: Any, *, shared: bool = False) -> "Term":
+        """`shared` says that all examples have this `scale`."""
+        return replace(self, form=self.form.times_shared(scale) if shared else self.form.times(scale))
 
     def fold(self) -> "Term":
         """Sums over an extra leading axis of the form."""
@@ -113,7 +130,7 @@ class Term:
         """Takes an extra leading axis of every array as a new first axis of the parameter."""
         n, old = len(self.form.right), self.layout
         layout = Layout((n, *old.shape), (range(n), *old.window), merged([("k", n), *old.runs]))
-        return Term(self.form.stack(), layout, self.shared)
+        return Term(self.form.stack(), layout, self.multiplier)
 
     def _edited(self, role: Role, edit: Callable[[Array], Array], form: Form | None = None) -> Form:
         """Edits the factor of `role`, shown with one trailing axis for each axis of the block."""
@@ -123,13 +140,12 @@ class Term:
         share = self.layout.share(role)
         return lambda x: edit(x.reshape(*x.shape[:-1], *share)).reshape(*x.shape[:-1], -1)
 
-    def _rows_along(self, axis: int) -> Rows | None:
-        """The form, if its ids run along exactly this axis."""
-        form = self.form
-        return form if isinstance(form, Rows) and self.layout.runs_by_axis()[axis] == [("m", form.height)] else None
+    def _has_ids_along(self, axis: int) -> bool:
+        """Whether the form is a lookup whose ids run along exactly this axis."""
+        return self.form.is_lookup and self.layout.runs_by_axis()[axis] == [("m", self.layout.size("m"))]
 
-    def _with(self, form: Form, layout: Layout, edit_shared: Callable[[Array], Array]) -> "Term":
-        return Term(form, layout, None if self.shared is None else edit_shared(self.shared))
+    def _with(self, form: Form, layout: Layout, edit_multiplier: Callable[[Array], Array]) -> "Term":
+        return Term(form, layout, None if self.multiplier is None else edit_multiplier(self.multiplier))
 
     def reshape(self, shape: Shape) -> "Term":
         layout = self.layout.reshaped(shape)
@@ -168,8 +184,8 @@ class Term:
         def edit(x: Array) -> Array:
             return pick(x, axis - len(self.layout.shape), inside)
 
-        if rows := self._rows_along(axis):
-            form: Form = rows.renumbered(inside, range(len(inside)), len(inside))
+        if self._has_ids_along(axis):
+            form = self.form.respaced(inside, range(len(inside)), len(inside))
         else:
             form = self._edited(self.layout.role_of([axis]), edit)
         return self._with(form, self.layout.resized(axis, outside, len(part)), edit)
@@ -177,50 +193,56 @@ class Term:
     def multiply(self, x: Array, *, shared: bool) -> "Term":
         """Multiplies entry by entry, broadcasting `x`. `shared` says that all examples have this `x`."""
         if x.size == 1:
-            return self.times(x.reshape(()))
+            return self.times(x.reshape(()), shared=shared)
         axes = [i for i, n in enumerate(x.shape) if n > 1]
         for axis in axes:
             x = pick(x, axis, self.layout.window[axis])
         try:
-            if self._spans_matrices_and_columns(axes):  # as the output channels of a grouped convolution do
-                rows = (slice(1) if n > 1 else slice(None) for n in self.layout.share("m"))
-                whole = self._without_left(self.form.right[:, 0], "").layout
-                scales = whole.to_core(jnp.broadcast_to(x, self.layout.block)[tuple(rows)])
-                return self.edited(
-                    lambda form: replace(form, right=like_factor(widen(form.right) * scales, form.right))
-                )
-            role = self.layout.role_of(axes)
-            if role == "k":
-                return self.times(jnp.broadcast_to(x, self.layout.share("k")).reshape(-1, 1, 1))
-            if isinstance(self.form, Shared) and not shared:
-                raise Unfactorable
-            if isinstance(self.form, Broadcast) and role == "m" and shared:
-                raise Unfactorable  # as a multiplier it keeps the form, which pairs with more terms
-            form = self._edited(role, lambda factor: like_factor(widen(factor) * widen(x), factor))
-            return replace(self, form=form)
+            return self._with_scaled_factor(x, axes, shared)
         except Unfactorable:
             if not shared:
                 raise
         x = jnp.broadcast_to(x, self.layout.block)
-        return replace(self, shared=x if self.shared is None else widen(x) * widen(self.shared))
+        return replace(self, multiplier=x if self.multiplier is None else widen(x) * widen(self.multiplier))
+
+    def _with_scaled_factor(self, x: Array, axes: Sequence[int], shared: bool) -> "Term":
+        """Multiplies one factor by `x`, which varies along `axes` of the block."""
+        if self._spans_matrices_and_columns(axes):  # as the output channels of a grouped convolution do
+            first_row = tuple(slice(1) if n > 1 else slice(None) for n in self.layout.share("m"))
+            scales = self._layout_without_left().to_core(jnp.broadcast_to(x, self.layout.block)[first_row])  # [K, 1, N]
+            return self.edited(lambda form: replace(form, right=like_factor(widen(form.right) * scales, form.right)))
+        role = self.layout.role_of(axes)
+        if role == "k":
+            return self.times(jnp.broadcast_to(x, self.layout.share("k")).reshape(-1, 1, 1), shared=shared)
+        if self.form.is_shared and not shared:
+            raise Unfactorable
+        if self.form.is_uniform and role == "m" and shared:
+            raise Unfactorable  # with a multiplier it keeps its form, which pairs with more terms
+        return replace(self, form=self._edited(role, lambda factor: like_factor(widen(factor) * widen(x), factor)))
 
     def _spans_matrices_and_columns(self, axes: Sequence[int]) -> bool:
-        k, m, n = map(self.layout.share, ROLES)
-        spans = any(k[i] > 1 for i in axes) and any(n[i] > 1 for i in axes)
-        return spans and isinstance(self.form, Outer) and self._covers_left([i for i in range(len(m)) if i not in axes])
+        matrices, _, columns = map(self.layout.share, ROLES)
+        spans_both = any(matrices[i] > 1 for i in axes) and any(columns[i] > 1 for i in axes)
+        other_axes = [i for i in range(len(columns)) if i not in axes]
+        return spans_both and self.form.is_product and self._covers_left(other_axes)
 
     def selected(self, mask: Array) -> "Term":
         """Keeps the entries where a shared `mask` is True. Unlike a product, this discards a NaN in the others."""
         mask, term = jnp.broadcast_to(mask, self.layout.shape), self
-        if not isinstance(self.form, Shared) and self.layout.size("k") == 1:
+        if not self.form.is_shared and self.layout.size("k") == 1:
             core = self.layout.to_core(self.layout.crop(mask))[0]
             term = self.edited(lambda form: form.without(~core.any(1), ~core.any(0)))
         return term.multiply(mask.astype(jnp.float32), shared=True)
 
+    def kept_if(self, flag: Array) -> "Term":
+        """Zero where an example's own scalar `flag` is False, even if the term holds NaN."""
+        term = self if self.is_plain else Term.of(self.dense(), self.notes)
+        return term.edited(lambda form: jax.tree.map(lambda x, zero: jnp.where(flag, x, zero), form, form.zeros()))
+
     def matmul(self, axis: int, matrix: Array, precision: Precision) -> "Term":
         """Contracts one axis with the first of `matrix`, whose second takes its place."""
         role, at = self.layout.role_of([axis]), axis - len(self.layout.shape)
-        if role == "k" or self.shared is not None:
+        if role == "k" or self.multiplier is not None:
             raise Unfactorable
         rows, n = pick(matrix, 0, self.layout.window[axis]), matrix.shape[1]
 
@@ -232,18 +254,18 @@ class Term:
         return Term(form, self.layout.resized(axis, range(n), n))
 
     def sum(self, axes: Sequence[int]) -> "Term":
-        if self.shared is not None:
+        if self.multiplier is not None:
             return self._unmasked_over(axes).sum(axes)
         layout, form = self.layout, self.form
         kept = [i for i in range(len(layout.shape)) if i not in axes]
-        if isinstance(form, Outer) and layout.size("m") > 1 and self._covers_left(axes):
+        if form.is_product and layout.size("m") > 1 and self._covers_left(axes):
             return self._without_left(form.column_sums(), SUMMED).sum(axes)
         for role in ("m", "n"):
             if any(layout.share(role)[i] > 1 for i in axes):
                 form = self._edited(role, lambda x: widen(x).sum([i - len(layout.shape) for i in axes]), form)
         share = layout.share("k")
         if (folded := math.prod(share[i] for i in axes)) > 1:
-            if isinstance(form, Shared):
+            if form.is_shared:
                 raise Unfactorable
 
             def lead(x: Array) -> Array:
@@ -259,8 +281,8 @@ class Term:
         """A dense term with the same sum over `axes`, which must cover a whole factor."""
         for term in (self, self.swapped()):
             if term._covers_left(axes):
-                assert term.shared is not None
-                sums = term.form.contract(term.layout.to_core(widen(term.shared)))
+                assert term.multiplier is not None
+                sums = term.form.contract(term.layout.to_core(widen(term.multiplier)))
                 return term._without_left(sums, "summed over the axes of a weight that it scales")
         raise Unfactorable
 
@@ -271,16 +293,18 @@ class Term:
 
     def _without_left(self, sums: Array, reason: str) -> "Term":
         """The dense term of `sums`, [K, N], with length 1 on the axes of the left factor."""
+        return Term(Dense(sums[:, None], Notes(reason=reason)), self._layout_without_left())
+
+    def _layout_without_left(self) -> Layout:
         layout = self.layout
         for axis in (i for i, n in enumerate(self.layout.share("m")) if n > 1):
             layout = layout.resized(axis, range(1), 1)
-        return Term(Dense(sums[:, None], reason), layout)
+        return layout
 
     def swapped(self) -> "Term":
-        """The same term with an outer product's factors exchanged; any other term as it is."""
-        if type(self.form) is not Outer:
-            return self
-        return Term(self.form.swapped(), self.layout.swapped(), self.shared)
+        """The same term with its factors exchanged, if they can be."""
+        form = self.form.transposed()
+        return self if form is None else Term(form, self.layout.swapped(), self.multiplier)
 
     def oriented(self) -> "Term":
         """Puts the factors in the parameter's order, so that multiplying out needs no transpose."""
@@ -291,7 +315,7 @@ class Term:
         """The same term without a window, by padding factors or by naming the rows that it fills."""
         term = self
         for axis, (part, length) in enumerate(zip(self.layout.window, self.layout.shape, strict=True)):
-            if part != range(length) and (axis or not isinstance(self.form, Dense)):
+            if part != range(length) and (axis or not self.form.is_array):
                 term = term._padded(axis, part, length)
         if term.layout.is_whole:
             return term
@@ -308,8 +332,10 @@ class Term:
         def edit(x: Array) -> Array:
             return spread(x, axis - len(self.layout.shape), part, length)
 
-        rows = self._rows_along(axis)
-        form = rows.renumbered(range(len(part)), part, length) if rows else self._edited(role, edit)
+        if self._has_ids_along(axis):
+            form = self.form.respaced(range(len(part)), part, length)
+        else:
+            form = self._edited(role, edit)
         return self._with(form, self.layout.resized(axis, range(length), length), edit)
 
 

@@ -1,5 +1,6 @@
 """Multiplies out a large parameter one tile at a time, so that each stays in the cache while it is used."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,9 +12,6 @@ from perex._chunks import add
 from perex._forms.base import Role
 from perex._forms.factored import Factored
 from perex._forms.layout import ROLES, Layout, Shape
-from perex._forms.outer import Outer
-from perex._forms.rows import Rows
-from perex._forms.shared import Shared
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._mesh import zeros
@@ -34,14 +32,17 @@ class _Tiling:
 
     @classmethod
     def of(cls, layout: Layout, entries: int) -> "_Tiling":
-        k, m, n = map(layout.size, ROLES)
-        depth = max(d for d in range(1, k + 1) if k % d == 0 and (d == 1 or d * m * n <= entries))
-        tiles = -(-max(m, n) // max(entries // min(m, n), _LEAST_WIDTH))
-        return cls(layout, "m" if m >= max(n, 2) else "n", depth, -(-max(m, n) // tiles))
+        """Tiles of at most so many entries, cut along the longer side."""
+        matrices, rows, columns = map(layout.size, ROLES)
+        divisors = [d for d in range(1, matrices + 1) if matrices % d == 0]
+        depth = max(d for d in divisors if d == 1 or d * rows * columns <= entries)
+        longer, shorter = max(rows, columns), min(rows, columns)
+        across = math.ceil(longer / max(entries // shorter, _LEAST_WIDTH))
+        return cls(layout, "m" if rows >= max(columns, 2) else "n", depth, math.ceil(longer / across))
 
     @property
     def across(self) -> int:
-        return -(-self.layout.size(self.role) // self.width)
+        return math.ceil(self.layout.size(self.role) / self.width)
 
     @property
     def count(self) -> int:
@@ -60,25 +61,19 @@ class _Tiling:
         """The overlap is zero."""
         corner, layout = self.corner(number), Layout.of(self.shape, zip(ROLES, self.shape, strict=True))
         start = corner[ROLES.index(self.role)]
-        overlap = number % self.across * self.width - start
-
-        def narrow(x: Array) -> Array:
-            x = lax.dynamic_slice_in_dim(x, start, self.width, -1)
-            exact = self.layout.size(self.role) % self.width == 0
-            return x if exact else jnp.where(jnp.arange(self.width) >= overlap, x, 0)
+        is_exact = self.layout.size(self.role) % self.width == 0
+        overlap = None if is_exact else number % self.across * self.width - start
 
         def tile(term: Term) -> Term:
-            form = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, corner[0], self.depth), term.form)
-            if isinstance(form, Rows) and self.role == "m":
-                inside = (form.ids >= start + overlap) & (form.ids < start + self.width)
-                return Term(form.moved(form.ids - start, inside, self.width), layout)
-            return Term(form.along(self.role, narrow), layout)
+            matrices = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, corner[0], self.depth), term.form)
+            return Term(matrices.narrowed(self.role, start, self.width, overlap), layout)
 
         return replace(leaf, terms=leaf.each(lambda terms: tuple(map(tile, terms))), leaf_shape=self.shape)
 
 
-def _unfolded(terms: Terms) -> Terms:
-    return tuple(replace(t, form=t.form.along("m", lambda x: x)) if isinstance(t.form, Outer) else t for t in terms)
+def _with_left_factors(terms: Terms) -> Terms:
+    """Writes out the patches of a convolution once, rather than for each tile."""
+    return tuple(t.edited(lambda form: form.along("m", lambda x: x)) if t.form.is_product else t for t in terms)
 
 
 def over_tiles(
@@ -91,13 +86,13 @@ def over_tiles(
     """
     terms = [term for leaf in leaves for term in leaf.terms]
     layouts = {term.layout for term in terms}
-    if len(layouts) != 1 or any(t.shared is not None or isinstance(t.form, Shared) for t in terms):
+    if len(layouts) != 1 or not all(term.is_plain for term in terms):
         return fun(*leaves)
     (layout,), itemsize = layouts, wide_dtype(leaves[0].dtype).itemsize
     tiling = _Tiling.of(layout, current().working_bytes * current().devices // (2 * itemsize * max(examples, 1)))
     if tiling.count == 1:
         return fun(*leaves)
-    leaves = [replace(leaf, terms=leaf.each(_unfolded)) for leaf in leaves]
+    leaves = [replace(leaf, terms=leaf.each(_with_left_factors)) for leaf in leaves]
     of_tile = jax.jit(lambda number: fun(*(tiling.cut(leaf, number) for leaf in leaves)))
 
     def step(so_far: tuple[PyTree, PyTree], number: Array) -> tuple[tuple[PyTree, PyTree], None]:

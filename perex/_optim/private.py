@@ -93,7 +93,7 @@ def private(
                 "others, so clipping bounds nothing. Use layers that treat examples separately, such as GroupNorm."
             )
         _check_devices(updates, axis_name)
-        clipped, start = clipping.clipped_sum(updates, max_norm), fingerprint(params)
+        clipped, start = clipping.sum_of_clipped(updates, max_norm), fingerprint(params)
         if axis_name is not None:
             clipped, start = jax.lax.psum(clipped, axis_name), jax.lax.pmax(start, axis_name)
         for_noise, data = advance(jnp.asarray(state.key), jnp.asarray(state.count), seed, start)

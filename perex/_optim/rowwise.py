@@ -7,10 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from perex._forms.sparse_rows import is_sparse
-from perex._numerics import PyTree
-from perex._tracing.graph import Step
-from perex._tracing.growth import (
+from perex._analysis.growth import (
     RANDOM,
     Facts,
     Unaligned,
@@ -22,6 +19,9 @@ from perex._tracing.growth import (
     join,
     propagate,
 )
+from perex._forms.sparse_rows import is_sparse
+from perex._graphs.graph import Step
+from perex._numerics import PyTree
 
 # These act row by row, but hold a row's gradient back for a step at which it may not be touched.
 _DELAYING = (optax.MultiStepsState, optax.ApplyEvery, optax.LookaheadState)

@@ -5,7 +5,7 @@ are multiplied as the model multiplies them, and only the sums are float32.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -18,6 +18,8 @@ from perex._tuning import current
 
 # For the small algebra on results, such as a B × B eigenproblem, which is no product of factors.
 exact_einsum = partial(jnp.einsum, precision=Precision.HIGHEST)
+
+Multiply = Callable[..., Array]
 
 _FLOAT32_BITS = 23
 _FLOAT16_TOP = 2**14  # twice this is still finite in float16
@@ -96,26 +98,31 @@ def product(spec: str, a: Array, b: Array, precision: Precision, *, stored: bool
 
     A result that is to be `stored` comes back in bfloat16 if both operands are.
     """
+    return with_operands(partial(jnp.einsum, spec), a, b, precision, stored=stored)
+
+
+def with_operands(multiply: Multiply, a: Array, b: Array, precision: Precision, *, stored: bool = False) -> Array:
+    """`product`, for any bilinear function that takes `precision` and `preferred_element_type`."""
     mode = current().products
     if mode == "highest":
-        return exact_einsum(spec, widen(a), widen(b))
+        return multiply(widen(a), widen(b), precision=Precision.HIGHEST)
     if mode == "native":
-        return _native(spec, a, b, precision, stored)
-    dtype = jnp.bfloat16 if jnp.bfloat16 in (a.dtype, b.dtype) and jnp.result_type(widen(a), widen(b)) == "f" else None
-    if dtype is None and not (is_half(a.dtype) and a.dtype == b.dtype):
+        return _native(multiply, a, b, precision, stored)
+    in_bfloat16 = jnp.bfloat16 in (a.dtype, b.dtype) and jnp.result_type(widen(a), widen(b)) == jnp.float32
+    if not in_bfloat16 and not (is_half(a.dtype) and a.dtype == b.dtype):
         a, b = widen(a), widen(b)
-    lefts, rights = (_pieces(x, dtype or x.dtype, precision) for x in (a, b))
+    lefts, rights = (_pieces(x, jnp.bfloat16 if in_bfloat16 else x.dtype, precision) for x in (a, b))
     # The pairs that are left out are smaller than float32's rounding.
     pairs = [(x, y) for i, x in enumerate(lefts) for y in rights[: max(len(lefts), len(rights)) - i]]
-    return reduce(jnp.add, (_native(spec, x, y, precision, False) for x, y in reversed(pairs)))
+    return reduce(jnp.add, (_native(multiply, x, y, precision, False) for x, y in reversed(pairs)))
 
 
-def _native(spec: str, a: Array, b: Array, precision: Precision, stored: bool) -> Array:
+def _native(multiply: Multiply, a: Array, b: Array, precision: Precision, stored: bool) -> Array:
     if not (is_half(a.dtype) and a.dtype == b.dtype):
         rounds = operand_bits(jnp.float32, precision) is not None
-        return jnp.einsum(spec, widen(a), widen(b), precision=precision if rounds else Precision.HIGHEST)
+        return multiply(widen(a), widen(b), precision=precision if rounds else Precision.HIGHEST)
     result = a.dtype if stored and a.dtype == jnp.bfloat16 else jnp.float32
-    return jnp.einsum(spec, a, b, precision=Precision.DEFAULT, preferred_element_type=result)
+    return multiply(a, b, precision=Precision.DEFAULT, preferred_element_type=result)
 
 
 def _pieces(x: Array, dtype: Any, precision: Precision) -> list[Array]:

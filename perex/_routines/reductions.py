@@ -14,6 +14,10 @@ from perex._routines.products import exact_einsum
 from perex._tuning import current
 
 FEW = 8  # arrays that one loop reads side by side at full speed
+_LONGEST_PRODUCT = 1 << 12  # a product adds in sequence where a reduction adds in a tree, so a long one loses digits
+_QUICKER_AS_PRODUCT = range(1 << 12, (1 << 18) + 1)  # entries, in all examples together
+_FEWEST_ENTRIES_FOR_SLABS = 1 << 17
+_FEWEST_ROWS_FOR_GPU_SLABS, _FEWEST_ENTRIES_FOR_GPU_SLABS = 1 << 10, 1 << 21
 
 
 def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) -> Array:
@@ -23,21 +27,29 @@ def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) 
     time. A product with ones is then up to eight times quicker.
     """
     axes = range(x.ndim) if axes is None else list(map(int, axes))
-    long, shape = sorted(i for i in axes if x.shape[i] > 1), [n for i, n in enumerate(x.shape) if i not in axes]
-    if not long:
+    summed = sorted(i for i in axes if x.shape[i] > 1)
+    shape = [n for i, n in enumerate(x.shape) if i not in axes]
+    if not summed:
         return x.reshape(shape) if x.size else x.sum(tuple(axes))
-    n = math.prod(x.shape[i] for i in long)
-    adjacent = math.prod(x.shape[long[0] : long[-1] + 1]) == n
-    # A product adds in sequence where a reduction adds in a tree, so a long one would lose digits.
-    if not (current().sums_by_products and adjacent and n <= 1 << 12 and 1 << 12 <= x.size * examples <= 1 << 18):
+    length = math.prod(x.shape[i] for i in summed)
+    are_adjacent = math.prod(x.shape[summed[0] : summed[-1] + 1]) == length
+    suits_product = are_adjacent and length <= _LONGEST_PRODUCT and x.size * examples in _QUICKER_AS_PRODUCT
+    if not (current().sums_by_products and suits_product):
         return jax.lax.reduce_sum(x, tuple(axes))
-    x = x.reshape(math.prod(x.shape[: long[0]]), n, -1)
+    x = x.reshape(math.prod(x.shape[: summed[0]]), length, -1)  # [before, length, after]
     dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
     if x.shape[2] == 1:
-        return dot(x, jax.lax.full([n], 1, x.dtype), (([1], [0]), ([], []))).reshape(shape)
-    # Ones that seem to differ between examples keep the product batched, so that `x` is not transposed.
-    ones = jnp.where(x[:, :, 0] == 0, 1, 1).astype(x.dtype)
-    return dot(ones, x, (([1], [1]), ([0], [0]))).reshape(shape)
+        return dot(x, jax.lax.full([length], 1, x.dtype), (([1], [0]), ([], []))).reshape(shape)
+    return dot(_ones_with_example_axis(x[:, :, 0]), x, (([1], [1]), ([0], [0]))).reshape(shape)
+
+
+def _ones_with_example_axis(like: Array) -> Array:
+    """Ones that `vmap` maps along with `like`.
+
+    With constant ones, it would make one large matmul of all examples, for which XLA first transposes the other
+    operand. With ones that seem to depend on the example, it makes a batch of matmuls, which read it in place.
+    """
+    return jnp.where(like == 0, 1, 1).astype(like.dtype)
 
 
 def sum_both(x: Array, y: Array) -> tuple[Array, Array]:
@@ -62,9 +74,10 @@ def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
     arrays, slab = (x, *(leading(vector, x) for vector in vectors)), max(len(x) // FEW, 1)
     finish: Callable[[Array], Array]
     if current().sums_by_products:
-        finish, is_large = _by_matmul, len(x) == 1 or x.size > 1 << 17
+        finish, is_large = _by_matmul, len(x) == 1 or x.size > _FEWEST_ENTRIES_FOR_SLABS
     else:
-        finish, is_large = partial(jnp.sum, axis=0), len(x) >= 1024 and x.size > 1 << 21
+        finish = partial(jnp.sum, axis=0)
+        is_large = len(x) >= _FEWEST_ROWS_FOR_GPU_SLABS and x.size > _FEWEST_ENTRIES_FOR_GPU_SLABS
     if not is_large or current().devices > 1:
         return finish(widen(fun(*arrays)))
     end = min(len(x), FEW * slab)

@@ -18,7 +18,7 @@ from jax import Array
 
 from perex._forms.factored import Deferred, Factored
 from perex._numerics import abs2
-from perex._stats.norms import value_and_mass
+from perex._stats.leaf_norms import value_and_mass
 from perex._stats.redo import redo, redo_whole
 from perex._stats.trees import total
 from perex._tuning import Tuning, current, pinned
@@ -27,6 +27,9 @@ from perex._tuning import Tuning, current, pinned
 # of two, a scale leaves every entry as it was. So the scale is lowered by a little more than that.
 _MARGIN = 0.56
 _MOST_SHRINKING = 1.2
+
+_sum = jax.jit(Factored.sum)  # leaves that are alike are traced once
+_zeroed = jax.jit(Factored.zeroed)
 
 
 def needs_check(leaf: Factored) -> bool:
@@ -38,7 +41,7 @@ def sums(leaves: Sequence[Factored], weights: Array | None) -> list[Array]:
     """Σᵢ wᵢ gᵢ for each leaf."""
     checked = [leaf if weights is None else _weighted(leaf, weights) for leaf in leaves if needs_check(leaf)]
     found = iter(_checked_sums(current(), checked) if checked else ())
-    return [next(found) if needs_check(leaf) else leaf.sum(weights) for leaf in leaves]
+    return [next(found) if needs_check(leaf) else _sum(leaf, weights) for leaf in leaves]
 
 
 def _clipping(leaf: Factored) -> tuple[Array, Array, Array]:
@@ -59,7 +62,7 @@ def _checked_sums(tuning: Tuning, leaves: list[Factored]) -> list[Array]:
         # An example that is not finite fails the check too, so no factor is copied to zero it unless there is one.
         scaled = _scaled(leaves)
         passed = _passes_check(leaves, scaled)
-        return redo_whole(~passed.all(), [leaf.sum() for leaf in scaled], _careful_sums, leaves, passed)
+        return redo_whole(~passed.all(), list(map(_sum, scaled)), _careful_sums, leaves, passed)
 
 
 @_checked_sums.defjvp
@@ -80,8 +83,12 @@ def _scales(leaves: list[Factored]) -> Array:
 
 
 def _scaled(leaves: list[Factored]) -> list[Factored]:
-    pairs = zip(leaves, _scales(leaves), strict=True)
-    return [leaf.raw().edited(lambda form, scale: form.times_rounded(scale), scales) for leaf, scales in pairs]
+    return list(map(_times_rounded, leaves, _scales(leaves)))
+
+
+@jax.jit
+def _times_rounded(leaf: Factored, scales: Array) -> Factored:
+    return leaf.raw().edited(lambda form, scale: form.times_rounded(scale), scales)
 
 
 def _passes_check(leaves: list[Factored], scaled: list[Factored]) -> Array:
@@ -104,9 +111,10 @@ def _passes_check(leaves: list[Factored], scaled: list[Factored]) -> Array:
 def _careful_sums(leaves: list[Factored], passed: Array) -> list[Array]:
     failed = [leaf.with_deferred_mask(~passed) for leaf in leaves]
     pending = jnp.stack([_clipping(leaf)[0] for leaf in failed]).any(0)
-    return redo(pending, [leaf.zeroed(passed).sum() for leaf in _scaled(leaves)], _add_exactly, failed)
+    return redo(pending, [_sum(_zeroed(leaf, passed)) for leaf in _scaled(leaves)], _add_exactly, failed)
 
 
+@jax.jit
 def _underflow(leaf: Factored, scale: Array) -> Array:
     return leaf.each(lambda terms, s: total(term.form.underflow(s) for term in terms), scale)
 

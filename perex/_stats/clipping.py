@@ -41,6 +41,7 @@ def _groups(g: PyTree, max_norm: PyTree) -> list[tuple[Array, list[int]]]:
     return [(limits[prefix], indices) for prefix, indices in members.items()]
 
 
+@jax.jit
 def _consolidated(leaf: Factored) -> Factored:
     if leaf.deferred and leaf.deferred.scale is not None:
         leaf = leaf.settled()
@@ -80,7 +81,7 @@ def _clip(g: PyTree, max_norm: PyTree) -> PyTree:
 
 
 @statistic
-def clipped_sum(g: PyTree, max_norm: PyTree) -> PyTree:
+def sum_of_clipped(g: PyTree, max_norm: PyTree) -> PyTree:
     """Σᵢ clip(gᵢ), in float32 or wider."""
     return basic.sum(_clip_factored(g, max_norm))
 

@@ -26,9 +26,7 @@ MOST_DENSE_ENTRIES = 2**28
 def _truncation(leaf: Factored) -> float:
     """What an accelerator's matmuls lose of this leaf's Gram matrix. The allowance is twice the usual loss."""
     errors = (
-        summing_error(t.form.right.dtype, t.form.precision, t.form.width())
-        for t in leaf.terms
-        if t.form.name != "dense"
+        summing_error(t.form.right.dtype, t.form.precision, t.form.width()) for t in leaf.terms if not t.form.is_array
     )
     return max(errors, default=0.0) / 2
 

@@ -1,5 +1,6 @@
 """Inner products between all pairs of examples."""
 
+import math
 from dataclasses import replace
 
 import jax
@@ -8,15 +9,18 @@ from jax import Array
 
 from perex._chunks import chunk_size
 from perex._forms.base import higher
-from perex._forms.factored import Factored, map_examples, scan_examples
+from perex._forms.examples import map_examples
+from perex._forms.factored import Factored, scan_examples
 from perex._forms.sums import Terms
-from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
 from perex._numerics import PyTree, first_where, wide_dtype
 from perex._routines.products import product
-from perex._stats.inner import inner, pairable
+from perex._stats.inner import cost, inner, pairable
 from perex._stats.trees import SMALL_BYTES, as_matrix, flatten, statistic, total
 from perex._tuning import current
+
+_WRITES_FOR_EACH_PAIR = 3  # of positions: the products of the left factors, of the right ones, and of the two
+_SMALL_BYTES_FOR_EACH_EXAMPLE = 16  # a leaf this small beside the batch spends a product of its own on its result
 
 
 def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factored, Factored]]) -> Array:
@@ -26,7 +30,8 @@ def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factor
     precision = higher(*(leaf.precision for both in small for leaf in both))
 
     def pair(xs: Terms, ys: Terms) -> Array:
-        return total(inner(x, y) for x in xs for y in ys)
+        products = (inner(x, y) for x in xs for y in ys if x.layout.meets(y.layout))
+        return total([*products] or [jnp.zeros((), jnp.float32)])
 
     def all_pairs(a: Factored, b: Factored) -> Array:
         return a.each(lambda xs: b.each(lambda ys: pair(xs, ys)))
@@ -36,32 +41,21 @@ def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factor
         products = [product("ip,jp->ij", x.conj(), flat[1], precision) for x in matrices]
         return None, total([*map(all_pairs, parts, theirs), *products])
 
-    positions = sum(_position_pairs(x, y) for a, b in factored for x in a.terms for y in b.terms)
+    positions = sum(cost(x, y).position_pairs for a, b in factored for x in a.terms for y in b.terms)
     each = (2 * positions + 1) * theirs[0].shape[0] * wide_dtype(mine[0].dtype).itemsize
     # Every chunk reads all of the other side, so it should not be much smaller than that.
     budget = max(current().working_bytes, sum(b.nbytes for b in theirs))
     return scan_examples(rows, (list(mine[: len(factored)]), flat[:1]), chunk_size(mine[0].shape[0], each, budget))[1]
 
 
-def _position_pairs(x: Term, y: Term) -> int:
-    return x.layout.size("k") * x.form.positions * y.form.positions if x.layout.meets(y.layout) else 0
-
-
-def _pair_cost(x: Term, y: Term) -> int:
-    return _position_pairs(x, y) * (min(x.form.width(), y.form.width()) + 3 * current().memory_cost)
-
-
-def _multiplying_cost(leaf: Factored) -> int:
-    products = sum(t.cost if t.form.name == "rows" else t.cost and t.form.positions * _entries(t) for t in leaf.terms)
-    return leaf.shape[0] * (products + current().memory_cost * leaf.example_bytes // 4)
-
-
-def _entries(term: Term) -> int:
-    return term.layout.size("k") * term.layout.size("m") * term.layout.size("n")
+def _cost_of_entries(leaf: Factored) -> int:
+    """What multiplying a batch out takes, in multiply-adds."""
+    writing = current().memory_cost * math.prod(leaf.leaf_shape)
+    return leaf.shape[0] * (sum(term.multiply_adds for term in leaf.terms) + writing)
 
 
 @jax.jit
-def _multiplied_out(*sides: Factored) -> Array:
+def _from_entries(*sides: Factored) -> Array:
     """The product of one batch with itself, or of two."""
 
     def of_tiles(*tiles: Factored) -> tuple[None, Array]:
@@ -75,8 +69,10 @@ def _factors_win(a: Factored, b: Factored) -> bool:
     if (a.is_array and b.is_array) or not all(pairable(x, y) for x in a.terms for y in b.terms):
         return False
     pairs = a.shape[0] * b.shape[0]
-    dense = pairs * a.example_bytes // 4 + _multiplying_cost(a) + (0 if b is a else _multiplying_cost(b))
-    return pairs * sum(_pair_cost(x, y) for x in a.terms for y in b.terms) < dense
+    by_entries = pairs * math.prod(a.leaf_shape) + _cost_of_entries(a) + (0 if b is a else _cost_of_entries(b))
+    costs = [cost(x, y) for x in a.terms for y in b.terms]
+    writing = _WRITES_FOR_EACH_PAIR * current().memory_cost
+    return pairs * sum(c.multiply_adds + writing * c.position_pairs for c in costs) < by_entries
 
 
 def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
@@ -88,10 +84,10 @@ def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
             continue
         if _factors_win(a, b):
             factored.append((a, b))
-        elif a.example_bytes <= max(SMALL_BYTES, 16 * max(shape)):  # a product of its own would be mostly overhead
+        elif a.example_bytes <= max(SMALL_BYTES, _SMALL_BYTES_FOR_EACH_EXAMPLE * max(shape)):
             small.append((a, b))
         else:
-            parts.append(_multiplied_out(a) if b is a else _multiplied_out(a, b))
+            parts.append(_from_entries(a) if b is a else _from_entries(a, b))
     return total([*parts, _by_rows(factored, small)] if factored or small else parts)
 
 

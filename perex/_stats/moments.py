@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,10 @@ from perex._forms.rows import Rows
 from perex._forms.sums import Terms
 from perex._forms.term import Term
 from perex._forms.tiles import over_tiles
-from perex._numerics import PyTree, abs2, centred, usual_promotion, wide_dtype, widen
+from perex._numerics import PyTree, abs2, centred, first_where, usual_promotion, wide_dtype, widen
 from perex._routines.products import rounding_unit
 from perex._routines.reductions import FEW, sum_over
-from perex._stats.inner import is_shared, overlapping
+from perex._stats.inner import overlapping
 from perex._stats.redo import redo, redo_whole
 from perex._stats.squares import kernel_sums, suits_kernel
 from perex._stats.trees import flatten, statistic, total
@@ -27,6 +27,7 @@ from perex._tuning import current
 # Past this ratio of squared mean to variance, E|g|² − |E g|² has too few digits left.
 _MOST_CANCELLATION = 200
 _MOST_CANCELLATION_IF_ROUNDED = 16  # where the squares are good to only three or four digits
+_ERROR_OF_A_MEAN = 16  # in units of the last place
 
 UNLIKE_MERGE = "Moments merge only with their own kind. Give both batches weights, or neither."
 
@@ -63,19 +64,7 @@ class Moments(NamedTuple):
         """The moments of both sets of examples together."""
         if not isinstance(other, Moments):
             raise TypeError(UNLIKE_MERGE)
-        n = self.count + other.count
-
-        def shares(like: Array) -> tuple[Array, Array]:
-            dtype = jnp.finfo(like.dtype).dtype
-            whole = jnp.where(n > 0, n, 1).astype(dtype)
-            return jnp.asarray(self.count, dtype) / whole, jnp.asarray(other.count, dtype) / whole
-
-        def variance(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
-            p, q = shares(a)
-            return p * a + q * b + p * q * distance(mean_b, mean_a)
-
-        mean = jax.tree.map(lambda a, b: a + shares(a)[1] * (b - a), self.mean, other.mean)
-        return Moments(n, mean, jax.tree.map(variance, self.variance, other.variance, self.mean, other.mean))
+        return Moments(self.count + other.count, *pooled((self.count, other.count), self, other))
 
     def _summary(self) -> dict[str, object]:
         leaves = jax.tree.leaves(self)
@@ -101,11 +90,27 @@ class Moments(NamedTuple):
 def distance(x: Array, mean: Array) -> Array:
     """|x − mean|², or zero within the rounding error of a mean, so that identical gradients have no variance."""
     squared = abs2(x - mean)
-    return jnp.where(squared < (16 * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(x), 0, squared)
+    return jnp.where(squared < (_ERROR_OF_A_MEAN * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(x), 0, squared)
+
+
+def pooled(weights: tuple[Array, Array], a: Any, b: Any) -> tuple[PyTree, PyTree]:
+    """The mean and the variance of two sets of gradients together, from those of each set and its weight."""
+    both = weights[0] + weights[1]
+
+    def share(which: int, like: Array) -> Array:
+        dtype = jnp.finfo(like.dtype).dtype
+        return jnp.asarray(weights[which], dtype) / jnp.where(both > 0, both, 1).astype(dtype)
+
+    def variance(of_a: Array, of_b: Array, mean_a: Array, mean_b: Array) -> Array:
+        p, q = share(0, of_a), share(1, of_a)
+        return p * of_a + q * of_b + p * q * distance(mean_b, mean_a)
+
+    mean = jax.tree.map(lambda x, y: x + share(1, x) * (y - x), a.mean, b.mean)
+    return mean, jax.tree.map(variance, a.variance, b.variance, a.mean, b.mean)
 
 
 def squares_are_factored(terms: Terms) -> bool:
-    return not overlapping(terms) and all(term.form.positions == 1 or isinstance(term.form, Rows) for term in terms)
+    return not overlapping(terms) and all(term.form.has_squares for term in terms)
 
 
 def _squared(leaf: Factored) -> Factored:
@@ -124,7 +129,7 @@ def mean_of_squares(leaf: Factored, count: Array) -> Array:
     """Σᵢ |gᵢ|² / count."""
     if squares_are_factored(leaf.terms) and not leaf.is_array:
         return _squared(leaf).mean(count)
-    if len(leaf.terms) > 1 and any(map(is_shared, leaf.terms)):
+    if len(leaf.terms) > 1 and any(term.is_multiple for term in leaf.terms):
         return leaf_moments(leaf).second_moment * leaf.count / jnp.maximum(count, 1)
     if suits_kernel(leaf):
         return kernel_sums(leaf)[1] / jnp.maximum(count, 1)
@@ -143,7 +148,9 @@ def _with_more(so_far: Moments | None, more: tuple[Array, Array], *, one_pass: b
     have no variance at all. `one_pass` reads them once, and loses a digit or two if the first is far from the rest.
     """
     x, valid = more
-    before, centre = jnp.int32(0), widen(lax.dynamic_index_in_dim(x, jnp.argmax(valid), keepdims=False))
+    is_sharded = current().devices > 1  # then indexing would gather all the gradients
+    first = first_where(valid, x) if is_sharded else lax.dynamic_index_in_dim(x, jnp.argmax(valid), keepdims=False)
+    before, centre = jnp.int32(0), widen(first)
     if so_far is not None:
         before, centre = so_far.count, jnp.where(so_far.count > 0, so_far.mean, centre)
     n = before + valid.sum(dtype=jnp.int32)
@@ -159,7 +166,7 @@ def _with_more(so_far: Moments | None, more: tuple[Array, Array], *, one_pass: b
     return Moments(n, mean, squares * share)
 
 
-def _multiplied_out(leaf: Factored, *, careful: bool = False) -> Moments:
+def _from_entries(leaf: Factored, *, careful: bool = False) -> Moments:
     def arrays(part: Factored) -> tuple[tuple[Array, Array], None]:
         return (part.wide() if careful else part.stored(), part.valid), None
 
@@ -177,8 +184,7 @@ def _of_rows(leaf: Factored) -> Moments:
     """Each example either has a row, or is as far from the mean there as zero is."""
     (term,), n = leaf.terms, leaf.count
     size = jnp.maximum(n, 1)
-    assert isinstance(term.form, Rows)
-    rows = jax.vmap(Rows.unique)(term.form)
+    rows = jax.vmap(Rows.unique)(cast(Rows, term.form))
     rows = Rows(rows.right, jnp.where(leaf.valid[:, None, None], rows.ids, rows.height), rows.height).fold()
     share = 1 / size.astype(abs2(rows.right).dtype)
     mean, packed = rows.times(share).dense(), rows.packed()
@@ -204,15 +210,15 @@ def _quick(leaf: Factored) -> _Quick:
     terms, n = leaf.terms, leaf.count
     if not terms or not leaf.shape[0]:
         return _Quick(Moments(n, leaf.sum(), abs2(leaf.sum())))
-    if len(terms) == 1 and isinstance(terms[0].form, Rows) and terms[0].shared is None:
+    if len(terms) == 1 and terms[0].form.is_lookup and terms[0].is_plain:
         return _Quick(_of_rows(leaf))
-    if len(terms) > 1 and (common := next(filter(is_shared, terms), None)):
+    if len(terms) > 1 and (common := next((term for term in terms if term.is_multiple), None)):
         return _with_shared(leaf, common)
     if suits_kernel(leaf) and leaf.shape[0] >= FEW:  # with fewer examples, some entry always needs the second pass
         mean, squares = (x / jnp.maximum(n, 1) for x in kernel_sums(leaf))
         return _checked(leaf, mean, squares - abs2(mean), abs2(mean), _MOST_CANCELLATION)
-    if not squares_are_factored(terms) or all(term.form.name == "dense" for term in terms):
-        return _Quick(_multiplied_out(leaf))
+    if not squares_are_factored(terms) or all(term.form.is_array for term in terms):
+        return _Quick(_from_entries(leaf))
     return _of_products(leaf)
 
 
@@ -279,7 +285,7 @@ def _second_passes(
 @jax.jit
 def _careful_variance(leaf: Factored) -> Array:
     """An accelerator's mean has only the digits of its factors, so this does not measure from it."""
-    return _multiplied_out(leaf, careful=True).variance
+    return _from_entries(leaf, careful=True).variance
 
 
 @statistic

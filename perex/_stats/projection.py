@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from perex._analysis.keys import named
 from perex._chunks import map_chunks
 from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
@@ -21,11 +22,11 @@ from perex._forms.term import Term
 from perex._numerics import PyTree, check_count, mix_bits, wide_dtype
 from perex._routines.products import like_factor, product
 from perex._stats.trees import flatten, statistic, total
-from perex._tracing.keys import named
 from perex._tuning import current
 
 PROJECTION_KEY = "perex.stats.project"  # names the key, which `accumulate` must leave as it is
 _WORD = 32  # directions for each random word
+_LIVE_ARRAYS = 3  # both projected factors, and their product
 
 Signs = Callable[[int, Array], Array]  # an axis and places along it, [...], to [..., directions]
 
@@ -90,33 +91,35 @@ def _is_separable(term: Term) -> bool:
         _axes_by_role(term.layout)
     except Unfactorable:
         return False
-    return term.shared is None and term.form.name not in ("dense", "shared")
+    return term.is_plain and term.form.has_factors
+
+
+def _scratch(term: Term) -> tuple[int, int]:
+    """For one direction: the entries in the tables of signs, and the numbers that each example takes."""
+    layout = term.layout
+    if not _is_separable(term):
+        longest = _entries(layout.shape, _halves(layout.shape)[0])
+        return longest, math.prod(layout.shape) // longest
+    rows = 0 if term.form.is_lookup else layout.size("m")  # a lookup hashes its own ids
+    return rows + layout.size("n"), layout.size("k") * term.form.positions
 
 
 @partial(jax.jit, static_argnums=2)
 def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
-    shape = leaf.leaf_shape
     if not leaf.terms or not leaf.shape[0]:
         return jnp.zeros((leaf.shape[0], words * _WORD), wide_dtype(leaf.dtype))
 
     def project(term: Term, signs: Signs) -> Array:
         if _is_separable(term):
             return _of_term(term, signs)
-        if term.form.name == "shared" and term.layout.size("k") == 1:
+        if term.is_multiple:
             return _of_array(term.unit(), signs) * term.form.right.reshape(())
         return _of_array(term, signs)
 
-    # For each direction: a table of signs, and so many numbers for each example.
-    longest = _entries(shape, _halves(shape)[0])
-    table = max(
-        t.layout.size("n") + (t.form.name != "rows") * t.layout.size("m") if _is_separable(t) else longest
-        for t in leaf.terms
-    )
-    each = max(
-        t.layout.size("k") * t.form.positions if _is_separable(t) else math.prod(shape) // longest for t in leaf.terms
-    )
-    at_once = int(np.clip(current().working_bytes // (4 * _WORD * max(table, each)), 1, words))
-    examples = max(1, current().working_bytes // (12 * _WORD * at_once * each)) * current().devices
+    table, each = np.max([_scratch(term) for term in leaf.terms], axis=0).tolist()
+    word_bytes = _WORD * np.float32().itemsize
+    at_once = int(np.clip(current().working_bytes // (word_bytes * max(table, each)), 1, words))
+    examples = max(1, current().working_bytes // (_LIVE_ARRAYS * word_bytes * at_once * each)) * current().devices
 
     def directions(numbers: Array) -> Array:
         signs = partial(_signs, salts, numbers)

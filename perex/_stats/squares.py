@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from perex._forms.base import Form
 from perex._forms.factored import Factored
-from perex._forms.outer import Outer
 from perex._forms.rows import Rows
 from perex._forms.term import Term
 from perex._routines import hopper
@@ -19,17 +19,17 @@ from perex._tuning import current
 
 def _parts(leaf: Factored) -> list[tuple[Term, Term | None]] | None:
     """Each product, with the rows of a tied table that are added to it. None if the leaf has any other term."""
-    products = [term for term in leaf.terms if isinstance(term.form, Outer)]
-    rows = {term.layout: term for term in leaf.terms if isinstance(term.form, Rows)}
+    products = [term for term in leaf.terms if term.form.is_product]
+    rows = {term.layout: term for term in leaf.terms if term.form.is_lookup}
     parts = [(term, rows.get(term.layout)) for term in products]
     covered = len(parts) + sum(tied is not None for _, tied in parts)
-    is_masked = any(tied and (term.shared is not None or tied.shared is not None) for term, tied in parts)
+    is_masked = any(tied and (term.multiplier is not None or tied.multiplier is not None) for term, tied in parts)
     return parts if covered == len(leaf.terms) and not overlapping(products) and not is_masked else None
 
 
 def _factors(term: Term) -> tuple[Array, Array]:
     """[K, B, T, M] and [K, B, T, N]. A scan has stacked its layers in that order already."""
-    return jnp.swapaxes(jax.vmap(lambda form: form.unfolded())(term.form), 0, 1), jnp.swapaxes(term.form.right, 0, 1)
+    return jnp.swapaxes(jax.vmap(lambda form: form.left_factor())(term.form), 0, 1), jnp.swapaxes(term.form.right, 0, 1)
 
 
 def _in_16_bits(term: Term) -> tuple[Array, Array, Array | None]:
@@ -58,16 +58,16 @@ def kernel_sums(leaf: Factored) -> tuple[Array, Array]:
         if gain is not None:
             first, second = first * gain, second * gain * gain
         if tied:
-            rows, crossed = jax.vmap(_with_rows)(cast(Outer, term.form), cast(Rows, tied.form))
-            first, second = rows.fold().added_to(first), crossed.fold().added_to(second)
+            rows, crossed = jax.vmap(_with_rows)(term.form, cast(Rows, tied.form))
+            first, second = rows.fold().scattered_into(first), crossed.fold().scattered_into(second)
         first, second = term.layout.to_block(first), term.layout.to_block(second)
-        if term.shared is not None:
+        if term.multiplier is not None:
             first, second = term.masked(first), term.masked(term.masked(second))
         total, squares = total + term.layout.place(first), squares + term.layout.place(second)
     return total, jnp.maximum(squares, 0)
 
 
-def _with_rows(form: Outer, rows: Rows) -> tuple[Rows, Rows]:
+def _with_rows(form: Form, rows: Rows) -> tuple[Rows, Rows]:
     """For one example's product G and rows r: r, and (G + r)² − G² = r (2G + r), which needs G only at those rows."""
     rows = rows.unique()
     return rows, replace(rows, right=rows.right * (2 * rows.read_product(form) + rows.right))

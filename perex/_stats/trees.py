@@ -16,9 +16,9 @@ from perex._display import path_name
 from perex._forms.factored import Factored, guarded, is_factored
 from perex._forms.provenance import valid_of
 from perex._forms.sparse_rows import is_sparse
+from perex._graphs.staging import run_tuned
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, is_key, usual_promotion
-from perex._tracing.staging import run_tuned
 from perex._tuning import is_pinned
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -48,12 +48,9 @@ class WeightedMoments(NamedTuple):
         """The moments of both sets of examples together."""
         if not isinstance(other, WeightedMoments):
             raise TypeError(plain.UNLIKE_MERGE)
-        weight = self.weight + other.weight
-        shares = (x.weight / jnp.where(weight > 0, weight, 1) for x in (self, other))
-        _, mean, variance = Moments(next(shares), *self[1:3]).merge(Moments(next(shares), *other[1:3]))
-        return WeightedMoments(
-            self.count + other.count, mean, variance, weight, self.squared_weight + other.squared_weight
-        )
+        mean, variance = plain.pooled((self.weight, other.weight), self, other)
+        weight, squared_weight = self.weight + other.weight, self.squared_weight + other.squared_weight
+        return WeightedMoments(self.count + other.count, mean, variance, weight, squared_weight)
 
 
 def check_weights(weights: Array | None) -> None:

@@ -1,1 +1,1 @@
-"""Reads jaxprs: finds the factors of a gradient, and how values depend on the batch."""
+"""Cuts a traced gradient before the steps that would multiply its factors out."""

@@ -4,56 +4,89 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import primitives as prims
 
+from perex._analysis.precision import highest_precision
+from perex._analysis.shardings import batch_mesh_axes
 from perex._chunks import chunk_size
-from perex._forms.factored import example_axes
+from perex._forms.examples import example_axes
 from perex._forms.sums import Terms
-from perex._numerics import PyTree
-from perex._tracing.compat import opened
-from perex._tracing.graph import Graph, Step, Value, inline, run
-from perex._tracing.interpreter import Interpreter
-from perex._tracing.precision import highest_precision
+from perex._graphs.compat import constants
+from perex._graphs.graph import Graph, Step, Value, evaluate, inline
+from perex._graphs.simplify import views_of
+from perex._tracing.canonical import Mapping
+from perex._tracing.interpreter import Interpreter, Setting
 from perex._tracing.rules import RULES
-from perex._tracing.simplify import views_of
+from perex._tracing.storage import Storage
+
+_COTANGENT = "perex.cotangent"
 
 
-def constants(jaxpr: Any) -> list[Any]:
-    return opened(jaxpr)[1]
+def marked_grad(fun: Callable[[Any], tuple[Array, Any]], primals: Any) -> tuple[Any, Any]:
+    """`jax.grad(fun, has_aux=True)(primals)`, with a mark from which the cut can follow the cotangents."""
+    value, pull, aux = jax.vjp(fun, primals, has_aux=True)
+    return pull(checkpoint_name(jnp.ones_like(value), _COTANGENT))[0], aux
 
 
-def without_constants(jaxpr: Any) -> Any:
-    """`jaxpr` with types in place of its constants, which may be tracers and must then not be kept."""
-    body, _ = opened(jaxpr)
-    return ClosedJaxpr(body, [v.aval for v in body.constvars])
+@dataclass
+class Cut:
+    """Runs a jaxpr whose first `gradients` outputs are gradients, and leaves those as terms."""
+
+    interpreter: Interpreter
+    gradients: int
+
+    @classmethod
+    def of(cls, jaxpr: Any, gradients: int, varying: Sequence[bool], storage: Storage) -> "Cut":
+        """`varying` marks the constants and arguments of `jaxpr` that belong to one example."""
+        graph = inline(jaxpr, constants_as_inputs=True)
+        own = graph.dependents(itertools.compress(graph.inputs, varying), collectives=True)
+        marks = [step for step in graph.steps if step.primitive is prims.name_p and step.params["name"] == _COTANGENT]
+        cotangents = graph.dependents(step.outputs[0] for step in marks)
+        setting = Setting(RULES if storage.finds_factors else {}, storage, highest_precision(graph.steps), Mapping())
+        return cls(Interpreter(graph, setting, own, cotangents, complete=set(graph.outputs[:gradients])), gradients)
+
+    @property
+    def _is_gradient(self) -> list[bool]:
+        return [i < self.gradients for i in range(len(self.interpreter.graph.outputs))]
+
+    def plain_bytes(self) -> int:
+        """What the activations of one example take under `jax.grad`."""
+        run = self.interpreter
+        run.find_tail(self._is_gradient)
+        # A weight's gradient, or one layer's in a scan, is there once for the whole batch.
+        weights = {v.nbytes // (n or 1) for v in run.graph.outputs[: self.gradients] for n in (1, *v.shape[:1])}
+        return run.graph.peak_bytes(run.varying.intersection(run.readers), without=weights)
+
+    def __call__(self, *arrays: Any) -> tuple[list[Terms], list[Array]]:
+        outputs = self.interpreter(arrays, self._is_gradient)
+        return outputs[: self.gradients], outputs[self.gradients :]
 
 
-def interpreter(jaxpr: Any, varying: Sequence[bool], *, rows_only: bool = False) -> Interpreter:
-    """Takes the constants and arguments of `jaxpr`, of which `varying` marks those of one example."""
-    graph = inline(jaxpr, constants_as_inputs=True)
-    own = graph.dependents(itertools.compress(graph.inputs, varying), collectives=True)
-    return Interpreter(graph, RULES, own, highest_precision(graph.steps), rows_only)
+class BatchAxis(NamedTuple):
+    name: Any  # for collectives between examples, or None
+    size: int
+
+    @property
+    def env(self) -> list[tuple[Any, int]] | None:
+        return None if self.name is None else [(self.name, self.size)]
 
 
-def _first(count: int, run: Interpreter) -> list[bool]:
-    return [i < count for i in range(len(run.graph.outputs))]
+class Forward(NamedTuple):
+    """A microbatch after its forward pass."""
 
-
-def cut(run: Interpreter, arrays: Sequence[Any], count: int) -> tuple[list[Terms], list[Array]]:
-    """Returns the first `count` outputs as terms, and the others as arrays."""
-    outputs = run(arrays, _first(count, run))
-    return outputs[:count], outputs[count:]
+    pull: Callable[[Any], list[Terms]]  # the backward pass, from a seed
+    outputs: list[Array]  # the jaxpr's other outputs
 
 
 @dataclass
 class Program:
-    """The cut of a jaxpr whose last argument is a *seed*: the number of an output to differentiate.
+    """The cut of a jaxpr whose last argument is a *seed*, which says what to differentiate.
 
     What does not depend on the seed runs once for all seeds.
     """
@@ -63,23 +96,28 @@ class Program:
     batched: list[bool]  # for each input of the graph
     structure: Any
     axis_name: Any
+    mesh_axes: tuple[str, ...]  # over which the function says that its batch is sharded
     plain_bytes: int  # the activations of one example under `jax.grad`
 
     @classmethod
-    def of(cls, jaxpr: Any, batched: Sequence[bool], count: int, axis: tuple[Any, int]) -> "Program":
+    def of(cls, jaxpr: Any, batched: Sequence[bool], gradients: int, storage: Storage, axis: BatchAxis) -> "Program":
         """`batched` marks the constants and arguments, apart from the seed, that have an example axis."""
-        body, _ = opened(jaxpr)
-        types = [v.aval for v in [*body.constvars, *body.invars]]
-        cutter = interpreter(jaxpr, [*batched, True])
-        cutter.find_tail(_first(count, cutter))
-        # A weight's gradient, or one layer's in a scan, is there once for the whole batch.
-        weights = {v.nbytes // (n or 1) for v in cutter.graph.outputs[:count] for n in (1, *v.shape[:1])}
-        plain = cutter.graph.peak_bytes(cutter.varying.intersection(cutter.readers), without=weights)
-        cutter.examples = chunk_size(axis[1], plain)
-        trace = jax.make_jaxpr(lambda *xs: cut(cutter, xs, count), return_shape=True, axis_env=axis_env(*axis))
-        traced, outputs = trace(*types)
-        held, graph = constants(traced), inline(traced, constants_as_inputs=True)
-        return cls(graph, held, [*[False] * len(held), *batched, False], jax.tree.structure(outputs), axis[0], plain)
+        cut = Cut.of(jaxpr, gradients, [*batched, True], storage)
+        run, plain_bytes = cut.interpreter, cut.plain_bytes()
+        mapping = Mapping(chunk_size(axis.size, plain_bytes), batch_mesh_axes(run.graph, run.varying))
+        run.setting = run.setting._replace(mapping=mapping)
+        trace = jax.make_jaxpr(lambda *xs: cut(*xs), return_shape=True, axis_env=axis.env)
+        traced, outputs = trace(*(v.aval for v in run.graph.inputs))
+        held = constants(traced)
+        return cls(
+            graph=inline(traced, constants_as_inputs=True),
+            held=held,
+            batched=[*[False] * len(held), *batched, False],
+            structure=jax.tree.structure(outputs),
+            axis_name=axis.name,
+            mesh_axes=mapping.mesh_axes,
+            plain_bytes=plain_bytes,
+        )
 
     @cached_property
     def varying(self) -> set[Value]:
@@ -105,7 +143,7 @@ class Program:
         """The part of them that scans stack, steps first. Statistics copy it to put the examples first."""
         scans = (step for step in self.graph.steps if step.primitive is prims.scan_p)
         views = views_of(self.graph, (v for step in scans for v in step.outputs if v in self.varying))
-        factors = jax.tree.leaves([t for terms in self.terms for t in terms if t.form.name != "dense"])
+        factors = jax.tree.leaves([t for terms in self.terms for t in terms if not t.form.is_array])
         return sum(v.nbytes for v in {views[v] for v in factors if v in views})
 
     def example_bytes(self, seeds: int) -> int:
@@ -128,45 +166,55 @@ class Program:
         """Does once what is the same for every microbatch."""
         inputs = zip(self.graph.inputs, [*self.held, *arrays], strict=False)
         env = {v: x for v, x in inputs if v not in self.varying}
-        run(self._invariant, env)
+        evaluate(self._invariant, env, ())
         return env
 
-    def __call__(
-        self, prepared: dict[Value, Any], batch: Sequence[Array], size: int, common: int
-    ) -> tuple[Callable[[Any], list[Terms]], PyTree]:
-        """Returns a function from a seed to the gradients, and the other outputs.
+    @cached_property
+    def _backward(self) -> list[Step]:
+        """The steps that must wait for the seed."""
+        steps, waiting = [], {self.graph.inputs[-1]}
+        for step in self.graph.steps:
+            if not waiting.isdisjoint(step.inputs):
+                steps.append(step)
+                waiting.update(step.outputs)
+        return steps
 
-        `batch` holds the batched arguments. The last `common` outputs must be the same for all
-        examples, and get no example axis.
+    @cached_property
+    def _residuals(self) -> list[Value]:
+        """What the forward pass must save for those."""
+        made = {self.graph.inputs[-1], *(v for step in self._backward for v in step.outputs)}
+        needed = dict.fromkeys([*(v for step in self._backward for v in step.inputs), *jax.tree.leaves(self.terms)])
+        return [v for v in needed if v not in made and v.constant is None]
+
+    def forward(self, prepared: dict[Value, Any], batch: Sequence[Array], shared_outputs: int) -> Forward:
+        """Runs a microbatch, of which `batch` holds the batched arguments, up to where it needs the seed.
+
+        The last `shared_outputs` must be the same for all examples, and get no example axis.
         """
-        graph, seed = self.graph, self.graph.inputs[-1]
+        graph, residuals = self.graph, self._residuals
         terms, others = self.structure.unflatten(graph.outputs)
-        late, after = [], {seed}
-        for step in graph.steps:
-            if not after.isdisjoint(step.inputs):
-                late.append(step)
-                after.update(step.outputs)
-        done = {*late, *self._invariant}
-        early = [step for step in graph.steps if step not in done]
-        read = dict.fromkeys([*(v for step in late for v in step.inputs), *jax.tree.leaves(terms)])
-        saved = [v for v in read if v not in after and v.constant is None]
-        saved_axes = [0 if v in self.varying else None for v in saved]
+        done = {*self._backward, *self._invariant}
+        steps = [step for step in graph.steps if step not in done]
 
-        def forward(*xs: Any) -> Any:
+        def forward(*xs: Any) -> tuple[list[Any], list[Any]]:
             env = prepared | dict(zip(itertools.compress(graph.inputs, self.batched), xs, strict=True))
-            run(early, env)
-            return [env[v] for v in saved], [env.get(v, v.constant) for v in others]
+            found = evaluate(steps, env, [*residuals, *others])
+            return found[: len(residuals)], found[len(residuals) :]
 
-        def backward(xs: list[Array], number: Any) -> list[Terms]:
-            env = {**dict(zip(saved, xs, strict=True)), seed: number}
-            run(late, env)
-            return jax.tree.map(lambda v: jnp.asarray(env.get(v, v.constant)), terms)
+        def backward(saved: list[Array], seed: Any) -> list[Terms]:
+            env = dict(zip([*residuals, graph.inputs[-1]], [*saved, seed], strict=True))
+            found = evaluate(self._backward, env, jax.tree.leaves(terms))
+            return jax.tree.unflatten(jax.tree.structure(terms), map(jnp.asarray, found))
 
-        other_axes = [0] * (len(others) - common) + [None] * common
-        residuals, outputs = jax.vmap(forward, 0, (saved_axes, other_axes), self.axis_name, size)(*batch)
-        pull = jax.vmap(backward, (saved_axes, None), example_axes(terms), self.axis_name, size)
-        return lambda number: pull(residuals, number), outputs
+        def mapped(fun: Callable[..., Any], in_axes: Any, out_axes: Any) -> Callable[..., Any]:
+            return jax.vmap(fun, in_axes, out_axes, self.axis_name, len(batch[0]), self.mesh_axes or None)
 
+        residual_axes = [0 if v in self.varying else None for v in residuals]
+        other_axes = [0] * (len(others) - shared_outputs) + [None] * shared_outputs
+        saved, outputs = mapped(forward, 0, (residual_axes, other_axes))(*batch)
 
-def axis_env(name: Any, size: int) -> list[tuple[Any, int]] | None:
-    return None if name is None else [(name, size)]
+        def pull(seed: Any) -> list[Terms]:
+            """A seed is one number for all examples, or an array with an example axis."""
+            return mapped(backward, (residual_axes, 0 if jnp.ndim(seed) else None), example_axes(terms))(saved, seed)
+
+        return Forward(pull, outputs)

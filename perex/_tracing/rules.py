@@ -10,32 +10,38 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as prims
 
-from perex._forms.base import Unfactorable
-from perex._forms.dense import Dense
+from perex._analysis.forwarding import keeps_precision
+from perex._analysis.precision import precision_of
+from perex._forms.base import Notes, Unfactorable
 from perex._forms.layout import Shape
-from perex._forms.sums import Terms, compact, materialise, notes
+from perex._forms.sums import Terms, compact, materialise
 from perex._forms.term import Term
+from perex._graphs.graph import Step, Value
 from perex._numerics import wide_dtype, widen
-from perex._tracing import scan, sources
-from perex._tracing.forwarding import keeps_precision
-from perex._tracing.graph import Step, Value
+from perex._tracing import branches, scan, sources
 from perex._tracing.interpreter import Interpreter, Rule
-from perex._tracing.precision import precision_of
 from perex._tuning import current
 
-RULES: dict[Primitive, Rule] = {prims.scan_p: Rule(scan.scan_rule, scan.linear_operands, starts=True)}
+RULES: dict[str, Rule] = {
+    "scan": Rule(scan.scan_rule, scan.linear_operands, starts=True),
+    "cond": Rule(branches.cond_rule, lambda run, step: (), starts=True, runs_everywhere=True),
+}
 
 _LEAST_REPEATS = 8  # a broadcast that repeats less saves too little to be a form of its own
 
 Apply = Callable[[Interpreter, Step], Sequence[Terms]]
 
 
-def rule(*primitives: Primitive, linear: Any = (0,), starts: bool = False) -> Callable[[Apply], Apply]:
-    """Registers a rule. `linear` lists operand positions, or is a function that does."""
+def rule(*primitives: Primitive | str, linear: Any = (0,), starts: bool = False) -> Callable[[Apply], Apply]:
+    """Registers a rule for primitives, or for their names.
+
+    `linear` lists the operands that it can take as terms, or is a function that does. `starts` is as in `Rule`.
+    """
 
     def register(apply: Apply) -> Apply:
         operands = linear if callable(linear) else lambda *_: linear
-        RULES.update(dict.fromkeys(primitives, Rule(apply, operands, starts)))
+        for primitive in primitives:
+            RULES[getattr(primitive, "name", str(primitive))] = Rule(apply, operands, starts)
         return apply
 
     return register
@@ -52,8 +58,7 @@ def _each(run: Interpreter, step: Step, v: Value, edit: Callable[[Term], Term | 
         try:
             edited.append(edit(term))
         except Unfactorable:
-            why = notes([term]) if isinstance(term.form, Dense) else {"reason": run.broken_by(step)}
-            edited.append(edit(Term.of(term.dense(), shared=False, **why)))
+            edited.append(edit(Term.of(term.dense(), term.notes if term.form.is_array else run.broken_by(step))))
     return tuple(term for term in edited if term is not None)
 
 
@@ -62,7 +67,7 @@ def _unary(*primitives: Primitive) -> Callable[[Callable[[Term, Step], Term | No
 
 
 _unary(prims.copy_p, prims.name_p, prims.sharding_constraint_p)(lambda term, _: term)
-_unary(prims.neg_p)(lambda term, _: term.times(-1))
+_unary(prims.neg_p)(lambda term, _: term.times(-1, shared=True))
 _unary(prims.conj_p)(lambda term, _: term.conj())
 _unary(prims.transpose_p)(lambda term, step: term.transpose(step.params["permutation"]))
 
@@ -102,7 +107,7 @@ def _repeated(terms: Terms, shape: Shape) -> Terms:
     if not terms or terms[0].layout.shape == shape:
         return terms
     size = math.prod(terms[0].layout.shape)
-    if math.prod(shape) < _LEAST_REPEATS * size or sum(term.cost for term in terms) < size:
+    if math.prod(shape) < _LEAST_REPEATS * size or sum(term.size for term in terms) < size:
         raise Unfactorable
     return (Term.of(materialise(terms, terms[0].layout.shape, jnp.float32)).broadcast(shape),)
 
@@ -172,9 +177,11 @@ def _reduce_sum(run: Interpreter, step: Step) -> list[Any]:
     (operand,), axes = step.inputs, tuple(map(int, step.params["axes"]))
     if run.is_factored(operand):
         return [_each(run, step, operand, lambda term: term.sum(axes))]
+    if run.setting.storage.keeps_positions and operand in run.varying and operand in run.cotangents:
+        return [(sources.summed_positions(run, step),)]
     if wide_dtype(operand.aval.dtype) == operand.aval.dtype:
         raise Unfactorable
-    return [(Term.of(widen(run.array(operand)).sum(axes), reason=run.why_dense(step.outputs[0])),)]
+    return [(Term.of(widen(run.array(operand)).sum(axes), Notes(reason=run.why_dense(step.outputs[0]))),)]
 
 
 @rule(prims.add_jaxvals_p, prims.add_p, prims.sub_p, linear=(0, 1), starts=True)
@@ -184,7 +191,9 @@ def _add(run: Interpreter, step: Step) -> list[Terms]:
     if a.shape != b.shape or not (narrow or run.is_factored(a) or run.is_factored(b)):
         raise Unfactorable
     second = run.terms(b)
-    return [run.terms(a) + (tuple(t.times(-1) for t in second) if step.primitive is prims.sub_p else second)]
+    return [
+        run.terms(a) + (tuple(t.times(-1, shared=True) for t in second) if step.primitive is prims.sub_p else second)
+    ]
 
 
 def _multiplied(run: Interpreter, step: Step, v: Value, x: Array, by: Value) -> list[Terms]:
@@ -212,7 +221,7 @@ def _divide(run: Interpreter, step: Step) -> list[Terms]:
 @rule(prims.select_n_p, linear=(1, 2))
 def _select(run: Interpreter, step: Step) -> list[Terms]:
     which, *cases = step.inputs
-    factors = any(not isinstance(t.form, Dense) for v in cases if run.is_factored(v) for t in run.terms(v))
+    factors = any(not t.form.is_array for v in cases if run.is_factored(v) for t in run.terms(v))
     if which in run.varying or len(cases) != 2 or not factors:
         raise Unfactorable
 
@@ -250,9 +259,18 @@ def _conv(run: Interpreter, step: Step) -> list[Terms]:
     return [_worthwhile(run, step, sources.convolution)]
 
 
+@rule("ragged_dot_general", linear=(), starts=True)
+def _ragged_dot(run: Interpreter, step: Step) -> list[Terms]:
+    if not run.setting.storage.keeps_products:
+        raise Unfactorable
+    return [(sources.routed_product(run, step),)]
+
+
 def _worthwhile(run: Interpreter, step: Step, make: Callable[[Interpreter, Step], Term]) -> Terms:
     """A product with a weight in it is an activation's cotangent, best left as JAX wrote it."""
-    if run.rows_only or not all(jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.inputs):
+    if not run.setting.storage.keeps_products or not all(
+        jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.inputs
+    ):
         raise Unfactorable
     out = step.outputs[0]
     fixed = [v for v in step.inputs if v not in run.varying]
@@ -260,7 +278,7 @@ def _worthwhile(run: Interpreter, step: Step, make: Callable[[Interpreter, Step]
         raise Unfactorable
     term = make(run, step)
     # Each sum over a product's axes costs as much as multiplying it out, so what will end up whole goes first.
-    if out not in run.summed or term.cost < math.prod(out.shape):
+    if out not in run.summed or not run.setting.storage.compacts or term.size < math.prod(out.shape):
         return (term,)
     whole = compact((term,))
     return whole if current().fits_cache else lax.optimization_barrier(whole)  # or XLA transposes it for each sum

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from perex._analysis.precision import precision_of
 from perex._forms.base import Role, Unfactorable
 from perex._forms.conv import Conv
 from perex._forms.layout import Layout, Run, Shape
-from perex._forms.outer import Outer
+from perex._forms.outer import Outer, Use
+from perex._forms.routed import Routed
 from perex._forms.rows import Rows
 from perex._forms.term import Term
+from perex._graphs.graph import Step, Value
 from perex._numerics import keep
 from perex._routines.convolutions import Geometry
+from perex._routines.experts import expert_of_each_token
 from perex._tracing.canonical import conv_padding
-from perex._tracing.graph import Step, Value
 from perex._tracing.interpreter import Interpreter
-from perex._tracing.precision import precision_of
 
 # Patches take one slice for each kernel offset, which is slow to compile past this many.
 _MOST_OFFSETS = 1024
@@ -29,6 +31,12 @@ def _grouped(x: Array, *groups: Sequence[int]) -> Array:
     return moved.reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
 
 
+def _uses(run: Interpreter, step: Step, tokens: int) -> tuple[Use, ...]:
+    """A gradient is linear in the output's cotangent, so one operand comes from that. The other is the activation."""
+    left, right = (v in run.cotangents for v in step.inputs[:2])
+    return () if left == right else (Use("right" if left else "left", tokens),)
+
+
 def outer_product(run: Interpreter, step: Step) -> Term:
     contracted, batch = step.params["dimension_numbers"]
 
@@ -38,7 +46,34 @@ def outer_product(run: Interpreter, step: Step) -> Term:
 
     left, right = map(factor, step.inputs, contracted, batch)
     runs: list[Run] = [("k", len(left)), ("m", left.shape[2]), ("n", right.shape[2])]
-    return Term(Outer(right=right, left=left, precision=precision_of(step)), Layout.of(step.outputs[0].shape, runs))
+    form = Outer(right=right, left=left, precision=precision_of(step), uses=_uses(run, step, left.shape[1]))
+    return Term(form, Layout.of(step.outputs[0].shape, runs))
+
+
+def summed_positions(run: Interpreter, step: Step) -> Term:
+    """A bias is a weight whose activation is 1 at every position."""
+    x, axes = jnp.asarray(run.array(step.inputs[0])), tuple(map(int, step.params["axes"]))
+    right = _grouped(x, [], axes, [i for i in range(x.ndim) if i not in axes])  # [1, T, N]
+    left, uses = jnp.ones_like(right[..., :1]), (Use("left", right.shape[1]),)
+    form = Outer(right=right, left=left, precision=run.setting.precision, uses=uses)
+    return Term(form, Layout.of(step.outputs[0].shape, [("n", right.shape[2])]))
+
+
+def routed_product(run: Interpreter, step: Step) -> Term:
+    """The gradient of the experts in a `ragged_dot`: [T, m] and [T, n], in runs of tokens, to [experts, m, n]."""
+    left, right, sizes = (jnp.asarray(run.array(v)) for v in step.inputs)
+    numbers = step.params["ragged_dot_dimension_numbers"]
+    (left_axes, right_axes), _ = numbers.dot_dimension_numbers
+    is_over_tokens = len(left_axes) == 1 and tuple(left_axes) == tuple(numbers.lhs_ragged_dimensions)
+    if not (is_over_tokens and left.ndim == right.ndim == 2 and sizes.ndim == 1):
+        raise Unfactorable
+    left, right = jnp.moveaxis(left, left_axes[0], 0), jnp.moveaxis(right, right_axes[0], 0)
+    experts = expert_of_each_token(sizes, len(left))
+    left, right = (keep(experts < len(sizes), x)[None] for x in (left, right))
+    uses = _uses(run, step, len(experts))
+    form = Routed(right, left, experts=experts[None], count=len(sizes), precision=precision_of(step), uses=uses)
+    runs: list[Run] = [("m", len(sizes) * left.shape[2]), ("n", right.shape[2])]
+    return Term(form, Layout.of(step.outputs[0].shape, runs))
 
 
 def convolution(run: Interpreter, step: Step) -> Term:
@@ -63,7 +98,8 @@ def convolution(run: Interpreter, step: Step) -> Term:
     for axis, size in enumerate(shape):
         runs += [("k", groups), ("n", size // groups)] if axis == out_axis else [("m", size)]
     cotangents = cotangents.reshape(groups, -1, shape[out_axis] // groups)
-    form = Conv(right=cotangents, left=images, geometry=geometry, precision=precision_of(step))
+    uses = _uses(run, step, cotangents.shape[1])
+    form = Conv(right=cotangents, left=images, geometry=geometry, precision=precision_of(step), uses=uses)
     return Term(form, Layout.of(shape, runs))
 
 

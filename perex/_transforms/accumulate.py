@@ -1,6 +1,7 @@
 """Runs a transform over a data set."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -8,27 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from perex._analysis.keys import only_used_as_keys, uses
 from perex._calling.arguments import Arguments
 from perex._calling.batch import looks_like_key, mark_batch
+from perex._calling.combining import CONCATENATE, MEAN, SUM, Combiner, Parts
 from perex._calling.modules import is_module
 from perex._chunks import add
 from perex._numerics import PyTree, is_key
 from perex._stats.projection import PROJECTION_KEY
-from perex._tracing.keys import only_used_as_keys, uses
 
-Combine = Literal["sum", "mean", "moments", "concatenate"]
-
-
-@jax.jit
-def _blend(old: PyTree, new: PyTree, share: float) -> PyTree:
-    return jax.tree.map(lambda a, b: a + share * (b - a), old, new)
+_BY_NAME = {"sum": SUM, "mean": MEAN, "moments": SUM, "concatenate": CONCATENATE}
 
 
-_MERGE: dict[str, Callable[[PyTree, PyTree, float], PyTree]] = {
-    "sum": jax.jit(lambda old, new, _: add(old, new)),
-    "mean": _blend,
-    "moments": jax.jit(lambda old, new, _: old.merge(new)),
-}
+@partial(jax.jit, static_argnums=0)
+def _with_batch(combiner: Combiner, so_far: PyTree, new: PyTree, share: float) -> PyTree:
+    """`share` is the new batch's part of all the examples so far."""
+    return add(combiner.weighted(so_far, 1 - share), combiner.weighted(new, share))
 
 
 def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int, int]]:
@@ -60,7 +56,7 @@ def _keys_to_fold(
 ) -> list[int]:
     """Which of the keywords' `leaves` are keys for fresh random numbers. That of a projection must stay the same."""
     places = [i for i, x in enumerate(leaves) if is_key(x) or looks_like_key(x)]
-    if (hasattr(fn, "perex_combine") and all(is_key(leaves[i]) for i in places)) or not places:
+    if (getattr(fn, "perex_combiner", None) and all(is_key(leaves[i]) for i in places)) or not places:
         return places
     structure = jax.tree.structure(kwargs, is_leaf=is_module)
 
@@ -84,7 +80,8 @@ def _keys_to_fold(
                 "The function uses one key both for perex.stats.project, which needs the same one for every batch, and "
                 "for other random numbers, which need a fresh one. Pass two keys."
             )
-        folded += [i] * (not projects and (is_key(leaves[i]) or is_used_as_key))
+        if not projects and (is_key(leaves[i]) or is_used_as_key):
+            folded.append(i)
     return folded
 
 
@@ -93,7 +90,7 @@ def accumulate(
     params: PyTree,
     batches: Iterable[Any],
     *,
-    combine: Combine | None = None,
+    combine: Literal["sum", "mean", "moments", "concatenate"] | None = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> PyTree:
@@ -117,8 +114,8 @@ def accumulate(
         >>> int(m.count), float(m.mean)
         (3, 3.0)
     """
-    kind = combine or getattr(fn, "perex_combine", None)
-    if kind not in (*_MERGE, "concatenate"):
+    combiner = getattr(fn, "perex_combiner", None) or _BY_NAME.get(combine or "")
+    if combiner is None:
         raise ValueError(
             "accumulate does not know how to combine this function's results. Pass a function returned by a "
             "transform such as grad_moments or fisher_diag, or say combine='sum', 'mean', 'moments' or "
@@ -127,7 +124,6 @@ def accumulate(
         )
     if "example_mask" in kwargs:
         raise ValueError("accumulate sets example_mask itself. Leave unwanted examples out of the batches.")
-    has_aux = getattr(fn, "perex_has_aux", False) and kind != "concatenate"
     merged, stacked, seen = None, [], 0
     leaves, structure = jax.tree.flatten(kwargs, is_leaf=is_module)
     folded: list[int] = []
@@ -139,12 +135,12 @@ def accumulate(
         folded = _keys_to_fold(fn, (params, *args), kwargs, mask, leaves) if number == 0 else folded
         fresh = [_folded(x, number) if i in folded else x for i, x in enumerate(leaves)]
         out = fn(params, *args, example_mask=mask, **structure.unflatten(fresh))
-        result, per_example = (None, out) if kind == "concatenate" else out if has_aux else (out, None)
+        added, per_example = combiner.split(out)
         stacked.append(jax.tree.map(lambda x, n=real: np.asarray(x)[:n], per_example))
         seen += real
         # Waiting keeps a fast loader from queueing the whole data set, and the bar honest.
-        merged = jax.block_until_ready(result if merged is None else _MERGE[kind](merged, result, real / seen))
+        merged = jax.block_until_ready(_with_batch(combiner, merged, added, real / seen) if number else added)
     if not seen:
         raise ValueError("batches holds no examples. If it is an iterator, it may already be used up.")
     joined = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *stacked)
-    return joined if kind == "concatenate" else (merged, joined) if has_aux else merged
+    return combiner.join(Parts(merged, joined))

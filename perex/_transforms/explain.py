@@ -9,20 +9,21 @@ import jax
 
 from perex._calling.arguments import Arguments, Structure
 from perex._calling.call import Call, Convention, Options
-from perex._calling.job import Job
+from perex._calling.job import FACTORS, Job
 from perex._calling.transform import Engine
 from perex._display import format_bytes, format_count, html_table, path_name, text_table
-from perex._forms.factored import split_examples
-from perex._forms.shared import Shared
+from perex._forms.examples import split_examples
 from perex._forms.sparse_rows import is_sparse
 from perex._forms.sums import Terms, notes
 from perex._forms.term import SUMMED
 from perex._mesh import with_automatic_axes
-from perex._numerics import usual_promotion
-from perex._stats.norms import multiply_adds, uses_factors
+from perex._numerics import Static, usual_promotion
+from perex._stats.leaf_norms import multiply_adds, uses_factors
 from perex._transforms.gradients import Function
 from perex._transforms.sparse import SparsePlan, rows_or_array
 from perex._tuning import pinned, requested, site_of, tuning_for
+
+_ADDING_UP = ("flops", "dense_flops", "bytes", "dense_bytes")
 
 
 class Row(NamedTuple):
@@ -58,8 +59,8 @@ class Explanation:
             size = f"{format_bytes(row.bytes)} / {format_bytes(row.dense_bytes)}"
             return [row.name, "×".join(map(str, row.shape)), row.form, row.method, flops, size, row.reason]
 
-        flops, dense_flops, size, dense_size = (sum(column) for column in list(zip(*self.rows, strict=True))[4:8])
-        total = Row("total", (), "", "", flops, dense_flops, size, dense_size, "")
+        totals = [sum(getattr(row, name) for row in self.rows) for name in _ADDING_UP]
+        total = Row("total", (), "", "", reason="", **dict(zip(_ADDING_UP, totals, strict=True)))
         header: list[object] = ["parameter", "shape", "form", "method", "FLOPs / full", "bytes / full", "note"]
         return [header, *map(cells, self.rows), cells(total)]
 
@@ -77,9 +78,9 @@ def _names(structure: Structure, count: int) -> list[str]:
 
 def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
     size, found = math.prod(like.shape), notes(terms)
-    dense_flops = flops = 2 * batch * (found["products"] + size)
-    form, reason = found["origin"] or "zero", found["reason"]
-    if all(term.form.name == "dense" for term in terms):
+    dense_flops = flops = 2 * batch * (found.multiply_adds + size)
+    form, reason = found.origin or "zero", found.reason
+    if all(term.form.is_array for term in terms):
         method = "stored whole" if terms else "none"
         is_vector = size == max(like.shape, default=1) and form == "dense" and reason == SUMMED
         reason = "a vector has no smaller factors" if is_vector else reason
@@ -89,38 +90,40 @@ def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
         flops = 2 * batch * multiply_adds(terms)
     else:
         method, reason = "multiplied out in chunks", "its terms are masked, or laid out differently"
-    own, shared = (sum(v.nbytes for v in part) for part in split_examples(terms)[:2])
-    return Row(
-        name,
-        like.shape,
-        form,
-        method,
-        flops,
-        dense_flops,
-        batch * own + shared,
-        batch * size * like.dtype.itemsize,
-        reason,
-    )
+    split = split_examples(terms)
+    stored = batch * sum(v.nbytes for v in split.own) + sum(v.nbytes for v in split.shared)
+    return Row(name, like.shape, form, method, flops, dense_flops, stored, batch * size * like.dtype.itemsize, reason)
 
 
 def _per_example(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     call = Call(how, args, kwargs)
-    found: list[Explanation] = []
-
-    @with_automatic_axes
-    def trace(arrays: list[Any]) -> None:
-        plan, *_ = Engine(how, Job()).plan(call)
-        with pinned(choices):
-            program = usual_promotion(plan.program)()
-            size, _ = plan.sizes(program)
-        names = _names(plan.structure, len(program.terms))
-        rows = tuple(_row(*row, call.size) for row in zip(names, program.terms, plan.types[0], strict=True))
-        found.append(Explanation(rows, f"Per-example gradients for a batch of {call.size}, in microbatches of {size}"))
-
     arrays = [slot.value for slot in call.slots]
     choices = tuning_for(site_of(arrays), requested())
-    trace(arrays)
-    return found[0]
+
+    @with_automatic_axes
+    def trace(arrays: list[Any]) -> Static:
+        plan, *_ = Engine(how, Job(FACTORS.statistic)).plan(call)
+        with pinned(choices):
+            program = usual_promotion(plan.program)()
+            size = plan.sizes(program).examples
+        leaves = zip(_names(plan.structure, len(program.terms)), program.terms, plan.trace.types.gradients, strict=True)
+        caption = f"Per-example gradients for a batch of {call.size}, in microbatches of {size}"
+        return Static(Explanation(tuple(_row(*leaf, call.size) for leaf in leaves), caption))
+
+    return trace(arrays).value
+
+
+def _sparse_row(name: str, terms: Terms, like: Any) -> Row:
+    result = jax.eval_shape(lambda terms: rows_or_array(terms, like), terms)
+    if is_sparse(result):
+        form, method, entries, reason = "rows", "SparseRows", result.rows.size, ""
+    else:
+        form, method, entries = notes(terms).origin or "zero", "array", like.size
+        reasons = (term.notes.reason for term in terms)
+        otherwise = "looked up along several different axes" if terms else "the loss does not use it"
+        reason = next(filter(None, reasons), otherwise)
+    width = like.dtype.itemsize
+    return Row(name, like.shape, form, method, entries, like.size, entries * width, like.size * width, reason)
 
 
 def _sparse(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
@@ -129,30 +132,8 @@ def _sparse(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
     arrays = [slot.value for slot in arguments.slots]
     plan, held = SparsePlan.of(how, arguments, arrays)
     all_terms = jax.eval_shape(lambda xs: plan.terms(xs)[0], [*held, *arrays])
-
-    def row(name: str, terms: Terms, like: Any) -> Row:
-        result, found = jax.eval_shape(lambda t: rows_or_array(t, like), terms), notes(terms)
-        size, width = like.size, like.dtype.itemsize
-        if is_sparse(result):
-            return Row(
-                name,
-                like.shape,
-                "rows",
-                "SparseRows",
-                result.rows.size,
-                size,
-                result.rows.size * width,
-                size * width,
-                "",
-            )
-        shared = (term.form.reason for term in terms if isinstance(term.form, Shared))
-        reason = found["reason"] or next(
-            shared, "looked up along another axis, or masked" if terms else "the loss does not use it"
-        )
-        return Row(name, like.shape, found["origin"] or "zero", "array", size, size, size * width, size * width, reason)
-
     names = _names(arguments.structure, len(all_terms))
-    return Explanation(tuple(map(row, names, all_terms, plan.types[0])), "The gradient of the whole batch")
+    return Explanation(tuple(map(_sparse_row, names, all_terms, plan.gradients)), "The gradient of the whole batch")
 
 
 def explain(

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from perex._calling.call import Convention, Options
-from perex._calling.job import Job
+from perex._calling.combining import SUM
+from perex._calling.job import FACTORS, Job, OfTree
 from perex._calling.transform import transform
-from perex._chunks import add
 from perex._forms.factored import guarded
 from perex._numerics import PyTree
 from perex._stats import basic, clipping, norms
+from perex._stats.layer_norms import layer_norms
+from perex._tracing.storage import Storage
 
 Function = Callable[..., Any]
 
-FACTORS = Job(keeps="factors")
-_ARRAYS = Job(basic.dense, keeps="arrays")
+_ARRAYS = Job(OfTree(basic.dense), returns="arrays")
+_NORMS = Job(OfTree(norms.norm), storage=Storage(layer_norms=layer_norms))
 
 
 def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
@@ -40,14 +42,14 @@ def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **o
         >>> perex.per_example_grad(loss)(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 4.0]])).tolist()
         [[1.0, 2.0], [3.0, 4.0]]
     """
-    return transform(Convention(fun, argnums, has_aux, **options), _ARRAYS, combine="concatenate")
+    return transform(Convention(fun, argnums, has_aux, **options), _ARRAYS)
 
 
 def per_example_value_and_grad(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
     """`(losses[B], grads)`; with `has_aux`, `((losses, aux), grads)` as in `jax.value_and_grad`."""
-    return transform(Convention(fun, argnums, has_aux, **options), _ARRAYS, with_values=True, combine="concatenate")
+    return transform(Convention(fun, argnums, has_aux, **options), _ARRAYS, with_values=True)
 
 
 def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
@@ -78,7 +80,7 @@ def per_example_grad_norm(
         >>> perex.per_example_grad_norm(loss)(jnp.ones(2), jnp.array([[3.0, 4.0], [0.0, 2.0]])).tolist()
         [5.0, 2.0]
     """
-    return transform(Convention(fun, argnums, has_aux, **options), Job(norms.norm), combine="concatenate")
+    return transform(Convention(fun, argnums, has_aux, **options), _NORMS)
 
 
 def clipped_grad(
@@ -95,6 +97,4 @@ def clipped_grad(
         [2.0, 1.0]
     """
     max_norm = clipping.checked_limits(max_norm)
-    return transform(
-        Convention(fun, argnums, has_aux, **options), Job(clipping.clipped_sum, add), max_norm, combine="sum"
-    )
+    return transform(Convention(fun, argnums, has_aux, **options), Job(OfTree(clipping.sum_of_clipped), SUM), max_norm)

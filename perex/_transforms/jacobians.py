@@ -1,7 +1,5 @@
 """Jacobians of each example's outputs, and the neural tangent kernel."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -10,63 +8,58 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._calling.call import Convention, Options
-from perex._calling.job import Gradients, Job, Keeps
-from perex._calling.transform import Engine, named_after, transform
+from perex._calling.combining import CONCATENATE, SUM
+from perex._calling.cotangents import EachOutput
+from perex._calling.job import Job
+from perex._calling.microbatch import Microbatch
+from perex._calling.transform import Bound, Engine, named_after
 from perex._chunks import map_chunks, scan_chunks
-from perex._forms.factored import Factored, map_examples, split_examples
+from perex._forms.examples import map_examples, split_examples
+from perex._forms.factored import Factored
+from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree
 from perex._stats.gram import gram
 from perex._stats.trees import statistic
-from perex._tracing.modes import allows_forward_mode, allows_reverse_mode
 from perex._transforms.gradients import Function
+from perex._transforms.outputs import Packing, packed
 
 
-@dataclass(frozen=True)
-class _EachOutput(Job):
-    """The gradient of every output entry, factored, with the two leading axes [B, outputs]."""
-
-    keeps: Keeps = "factors"
-
-    is_loss = False
-
-    def seeds(self, output: Any) -> int:
-        return output.size
-
-    def objective(self, out: Array, seed: Array, key: Array | None) -> Array:
-        return jnp.sum(jnp.where(jnp.arange(out.size) == seed, out.ravel(), 0))
-
-    def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
-        _, shared, rebuild = split_examples(gradients.pull(0))
-        own = jax.vmap(lambda seed: split_examples(gradients.pull(seed))[0])
-        stacked = map_chunks(own, jnp.arange(gradients.output.size), gradients.seeds_at_once)
-        return rebuild([jnp.swapaxes(x, 0, 1) for x in stacked], shared)
+def each_seed(batch: Microbatch) -> list[Factored]:
+    """The gradient for every seed. Each array has the two leading axes [B, seeds]."""
+    own = jax.vmap(lambda seed: split_examples(batch.pull(seed)).own)
+    stacked = map_chunks(own, jnp.arange(batch.seeds), batch.seeds_at_once)
+    return split_examples(batch.pull()).with_own([jnp.swapaxes(x, 0, 1) for x in stacked])
 
 
-def _flat(leaves: list[Factored]) -> list[Factored]:
-    """Takes each output of each example as an example."""
+def flat(leaves: list[Factored]) -> list[Factored]:
+    """Takes each seed of each example as an example."""
     return map_examples(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), leaves)
 
 
-@dataclass(frozen=True)
-class _Jacobian(_EachOutput):
-    keeps: Keeps = "arrays"
-
-    def differentiate(self, f: Callable[..., Any], primals: list[Array], seed: Array, key: Array | None) -> Any:
-        jaxpr, (out, _) = jax.make_jaxpr(f, return_shape=True)(primals)
-        shorter = sum(x.size for x in primals) < out.size and allows_forward_mode(jaxpr)
-        if (shorter or not allows_reverse_mode(jaxpr)) and not any(map(jnp.iscomplexobj, primals)):
-            jacobians, (out, aux) = jax.jacfwd(lambda xs: (lambda y: (y[0], y))(f(xs)), has_aux=True)(primals)
-            return [j.astype(x.dtype) for j, x in zip(jacobians, primals, strict=True)], (out, aux)
-        return super().differentiate(f, primals, seed, key)
-
-    def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
-        if gradients.has_output_axes:
-            return gradients.fill([leaf.dense() for leaf in gradients.pull(0)])
-        shape = gradients.size, *gradients.output.shape
-        return gradients.fill([x.dense().reshape(*shape, *x.leaf_shape) for x in _flat(super().reduce(gradients))])
+def _jacobians(batch: Microbatch) -> PyTree:
+    """Leaves [B, outputs, *leaf.shape]."""
+    output = batch.outputs[0].shape[1:]
+    if batch.has_output_axes:
+        arrays = [jax.lax.collapse(leaf.dense(), 1, 1 + len(output)) for leaf in batch.pull()]
+    else:
+        arrays = [leaf.dense().reshape(batch.size, batch.seeds, *leaf.leaf_shape) for leaf in flat(each_seed(batch))]
+    return batch.fill(arrays)
 
 
-def jacobian(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
+def _check_holomorphic(packing: Packing, dtypes: list[Any], holomorphic: bool) -> None:
+    are_complex = [jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes]
+    if holomorphic and not all(are_complex):
+        raise TypeError("holomorphic=True needs complex parameters. For real ones, leave it out.")
+    if any(packing.is_complex) and any(are_complex):
+        raise TypeError(
+            "A complex output has one derivative by a complex parameter only if the function is holomorphic. If it is, "
+            "pass holomorphic=True. Otherwise return its real and imaginary parts, or store the parameters as such."
+        )
+
+
+def jacobian(
+    fun: Function, argnums: Any = 0, has_aux: bool = False, *, holomorphic: bool = False, **options: Unpack[Options]
+) -> Function:
     """For `fun` returning `[B, *out]`: each example's Jacobian, with leaves `[B, *out, *leaf.shape]`.
 
     Forward mode is used when an example has more outputs than inputs, and reverse mode otherwise.
@@ -76,26 +69,73 @@ def jacobian(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: 
         >>> perex.jacobian(lambda w, x: x @ w)(jnp.ones((4, 3)), jnp.ones((8, 4))).shape
         (8, 3, 4, 3)
     """
-    return transform(Convention(fun, argnums, has_aux, **options), _Jacobian(), combine="concatenate")
+    job = Job(_jacobians, cotangents=EachOutput(may_run_forward=True), returns="arrays")
+    engine = Engine(packed(Convention(fun, argnums, has_aux, **options), holomorphic), job)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        result, _, (packing, aux) = engine(args, kwargs)
+        leaves, structure = jax.tree.flatten(result)
+        _check_holomorphic(packing, [x.dtype for x in leaves], holomorphic)
+        by_output = zip(*(packing.unpacked(x, 1) for x in leaves), strict=True)
+        result = packing.structure.unflatten(jax.tree.unflatten(structure, arrays) for arrays in by_output)
+        return (result, aux) if has_aux else result
+
+    return named_after(fun, transformed, CONCATENATE)
 
 
-def _kernel(a: list[Factored], b: list[Factored] | None, out: tuple[int, ...], trace: bool) -> Array:
-    if trace:
-
-        def one_output(number: Array, _: object) -> tuple[Array, None]:
-            return gram(*map_examples(lambda x: x[:, number[0]], (a, b))), None
-
-        return scan_chunks(one_output, jnp.arange(math.prod(out)), 1)[0]
-    sizes = a[0].shape[0], (b or a)[0].shape[0]
-    kernel = gram(_flat(a), b and _flat(b)).reshape(sizes[0], math.prod(out), sizes[1], math.prod(out))
-    return kernel.swapaxes(1, 2).reshape(*sizes, *out, *out)
+@statistic
+def _kernel(a: list[Factored], b: list[Factored] | None) -> Array:
+    """[B, B', outputs, outputs]."""
+    shape = *a[0].sealed.shape, *(b or a)[0].sealed.shape
+    return gram(flat(a), b and flat(b)).reshape(shape).swapaxes(1, 2)
 
 
-_compiled_kernel = statistic(_kernel, "out", "trace")
+@dataclass(frozen=True)
+class _Trace:
+    """Takes one output at a time, so that memory does not grow with the square of their number."""
+
+    packing: Packing
+
+    def __call__(self, batch: Microbatch, other: Bound | None) -> Array:
+        theirs = other and other.whole_batch()
+        real, imaginary = self.packing.places_of_complex()
+
+        def products(mine: Array, their: Array | None = None) -> Array:
+            if theirs is None and their is None:
+                return gram(batch.pull(mine))
+            return gram(batch.pull(mine), (theirs or batch).pull(mine if their is None else their))
+
+        def crossed(real: Array, imaginary: Array) -> Array:
+            return products(real, imaginary) - products(imaginary, real)
+
+        total = _sum_over(products, jnp.arange(batch.seeds))
+        return total + 1j * _sum_over(crossed, jnp.array(real), jnp.array(imaginary)) if real else total
+
+
+def _sum_over(fun: Function, *seeds: Array) -> Array:
+    return scan_chunks(lambda chunk, _: (fun(*(x[0] for x in chunk)), None), seeds, 1)[0]
+
+
+@with_automatic_axes
+def _trace_of(first: Bound, second: Bound | None, packing: Packing) -> Array:
+    kernel = first.with_job(statistic=_Trace(packing), combiner=SUM, needs_whole_batch=True).run(second).result
+    return kernel[: first.size, : (second or first).size]  # an empty batch runs as one masked example
+
+
+def _in_blocks(kernel: Array, packing: Packing) -> PyTree:
+    """A tree like the outputs, of trees like the outputs."""
+    rows = [packing.unpacked(row, row.ndim - 1) for row in packing.unpacked(kernel, 2, conjugate=True)]
+    return packing.structure.unflatten(map(packing.structure.unflatten, rows))
 
 
 def ntk(
-    fun: Function, argnums: Any = 0, has_aux: bool = False, *, trace: bool = False, **options: Unpack[Options]
+    fun: Function,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    *,
+    trace: bool = False,
+    holomorphic: bool = False,
+    **options: Unpack[Options],
 ) -> Function:
     """For `fun` returning `[B, *out]`: the kernel ⟨∇fᵢₒ, ∇fⱼₚ⟩, as `[B, B, *out, *out]`.
 
@@ -107,21 +147,26 @@ def ntk(
         >>> kernel(jnp.ones((4, 3)), jnp.ones((8, 4)), other=jnp.ones((5, 4))).shape
         (8, 5)
     """
-    how = Convention(fun, argnums, has_aux, **options)
-    engine = Engine(how, _EachOutput())
+    how = packed(Convention(fun, argnums, has_aux, **options), holomorphic)
+    job = Job(each_seed, cotangents=EachOutput(), returns="factors")
+    engine = Engine(how, job)
 
     def transformed(*args: Any, other: Any = None, **kwargs: Any) -> Any:
-        first, values, aux = engine(args, kwargs)
+        instead = (lambda bound: bound) if trace else None
+        first, _, (packing, aux) = engine(args, kwargs, instead=instead)
         second = None
         if other is not None:
             kwargs.pop("example_mask", None)
-            second, other_values, _ = engine(how.with_batch(args, other), kwargs)
-            if other_values.shape[1:] != values.shape[1:]:
+            second, _, (other_packing, _) = engine(how.with_batch(args, other), kwargs, instead=instead)
+            if other_packing != packing:
                 raise ValueError(
-                    f"The two batches give outputs of shapes {values.shape} and {other_values.shape}; "
-                    "all but the first axis must agree."
+                    f"The two batches give outputs of shapes {packing.shapes} and {other_packing.shapes} for each "
+                    "example; all but the first axis must agree."
                 )
-        kernel = _compiled_kernel(first, second, out=values.shape[1:], trace=trace)
+        _check_holomorphic(
+            packing, [x.dtype for x in (first.plan.trace.types.gradients if trace else first)], holomorphic
+        )
+        kernel = _trace_of(first, second, packing) if trace else _in_blocks(_kernel(first, second), packing)
         return (kernel, aux) if has_aux else kernel
 
     return named_after(fun, transformed)

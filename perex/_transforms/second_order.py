@@ -1,19 +1,19 @@
 """Moments, Gram matrices and covariances of the gradients."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
 from perex._calling.arguments import as_tuple, position
 from perex._calling.call import Convention, Options
-from perex._calling.job import Gradients, Job
+from perex._calling.combining import MEAN, SUM
+from perex._calling.job import FACTORS, Job, OfTree
+from perex._calling.microbatch import Microbatch
 from perex._calling.transform import Engine, named_after, transform
-from perex._chunks import add
 from perex._numerics import PyTree
 from perex._stats.covariance import CrossCovariance, covariance
 from perex._stats.gram import gram
-from perex._stats.moments import Moments, mean_of_squares, moments
-from perex._transforms.gradients import FACTORS, Function
+from perex._stats.moments import mean_of_squares, moments
+from perex._transforms.gradients import Function
 
 
 def grad_moments(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
@@ -24,20 +24,18 @@ def grad_moments(fun: Function, argnums: Any = 0, has_aux: bool = False, **optio
         >>> float(m.mean), float(m.variance)
         (2.0, 1.0)
     """
-    return transform(Convention(fun, argnums, has_aux, **options), Job(moments, Moments.merge), combine="moments")
+    return transform(Convention(fun, argnums, has_aux, **options), Job(OfTree(moments), SUM))
 
 
-@dataclass(frozen=True)
-class _Squares(Job):
-    def reduce(self, gradients: Gradients, *operands: PyTree) -> PyTree:
-        return gradients.fill([mean_of_squares(leaf, gradients.total) for leaf in gradients.pull(0)])
+def _mean_of_squares(batch: Microbatch) -> PyTree:
+    return batch.fill([mean_of_squares(leaf, batch.total) for leaf in batch.pull()])
 
 
 def empirical_fisher_diag(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
     """(1/B) Σᵢ |gᵢ|², entry by entry, like params."""
-    return transform(Convention(fun, argnums, has_aux, **options), _Squares(merge=add), combine="mean")
+    return transform(Convention(fun, argnums, has_aux, **options), Job(_mean_of_squares, MEAN))
 
 
 def grad_gram(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:

@@ -13,10 +13,12 @@ from perex._calling.transform import compiled, named_after
 from perex._forms.base import Unfactorable
 from perex._forms.sparse_rows import SparseRows, as_sparse_rows
 from perex._forms.sums import Terms, materialise
+from perex._graphs.compat import constants, without_constants
+from perex._graphs.explicit import trace
+from perex._graphs.fingerprint import fingerprint
 from perex._mesh import manual_axes, vary, with_automatic_axes
-from perex._tracing.explicit import trace
-from perex._tracing.fingerprint import fingerprint
-from perex._tracing.program import constants, cut, interpreter, without_constants
+from perex._tracing.program import Cut, marked_grad
+from perex._tracing.storage import ROWS_ONLY
 from perex._transforms.gradients import Function
 
 
@@ -24,32 +26,33 @@ from perex._transforms.gradients import Function
 class SparsePlan:
     code: Hashable
     jaxpr: Any = field(compare=False)
-    types: Any = field(compare=False)  # of the gradients, and of the value, aux and module state
+    gradients: list[Any] = field(compare=False)  # their types
+    others: Any = field(compare=False)  # the types of the value, the aux and the module state
 
     @classmethod
     def of(cls, how: Convention, arguments: Arguments, arrays: list[Any]) -> tuple["SparsePlan", list[Any]]:
         """The plan, and the arrays that the function closes over."""
 
         def gradient(xs: list[Array]) -> Any:
-            values = dict(zip(arguments.slots, xs, strict=True))
-
             def loss(primals: list[Array]) -> Any:
-                swapped = dict(zip(arguments.wanted, primals, strict=True))
-                out, aux, state = arguments.call(how.fun, values | swapped, how.has_aux)
+                values = dict(zip(arguments.slots, arguments.with_primals(xs, primals), strict=True))
+                out, aux, state = arguments.call(how.fun, values, how.has_aux)
                 check_real(out)
+                if out.shape:
+                    raise TypeError(f"sparse_grad needs a scalar loss, as jax.grad does, but got shape {out.shape}.")
                 return out, (out, aux, state)
 
-            return jax.grad(loss, has_aux=True)([values[slot] for slot in arguments.wanted])
+            return marked_grad(loss, arguments.primals(xs))
 
         jaxpr, types = trace(gradient, arrays)
-        return cls((fingerprint(jaxpr), len(arguments.wanted)), without_constants(jaxpr), types), constants(jaxpr)
+        return cls((fingerprint(jaxpr), len(arguments.wanted)), without_constants(jaxpr), *types), constants(jaxpr)
 
     def terms(self, arrays: list[Any]) -> tuple[list[Terms], list[Array]]:
-        return cut(interpreter(self.jaxpr, [True] * len(arrays), rows_only=True), arrays, len(self.types[0]))
+        return Cut.of(self.jaxpr, len(self.gradients), [True] * len(arrays), ROWS_ONLY)(*arrays)
 
     def run(self, arrays: list[Any]) -> tuple[list[Array | SparseRows], list[Array]]:
         terms, others = self.terms(arrays)
-        return list(map(rows_or_array, terms, self.types[0])), others
+        return list(map(rows_or_array, terms, self.gradients)), others
 
 
 def rows_or_array(terms: Terms, like: Any) -> Array | SparseRows:
@@ -67,15 +70,16 @@ def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False
         arguments = Arguments(args, kwargs, argnums)
         arguments.hold_numpy()
 
-        @with_automatic_axes
         def run(arrays: list[Any]) -> Any:
             plan, held = SparsePlan.of(how, arguments, arrays)
             gradients, others = compiled(plan, [*held, *arrays])
-            return gradients, jax.tree.structure(plan.types[1]).unflatten(others)
+            return arguments.structure.fill(gradients), jax.tree.structure(plan.others).unflatten(others)
 
-        gradients, (value, aux, changes) = run([slot.value for slot in arguments.slots])
+        values = [slot.value for slot in arguments.slots]
+        params = arguments.structure.fill(arguments.primals(values))
+        gradients, (value, aux, changes) = with_automatic_axes(run, like=params)(values)
         arguments.update(changes)
-        return (value, aux) if has_aux else value, arguments.structure.fill(gradients)
+        return (value, aux) if has_aux else value, gradients
 
     return named_after(fun, transformed)
 

@@ -1,0 +1,1 @@
+"""Questions about a traced function. Nothing here changes what it computes."""

@@ -1,0 +1,75 @@
+"""Shows that a function is the same program for a batch of one, which is how perex runs it.
+
+A function can tell the size of its batch in three ways: by a number taken from a shape, which `Context.growth` follows;
+by a Python branch, which runs other lines; and by a bare `.squeeze()`, which drops the batch axis too.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import jax.numpy as jnp
+
+from perex._analysis.independence.context import Context, Record
+from perex._analysis.independence.facts import Fact, Fault, faulty
+from perex._analysis.independence.rules import ENTRYWISE
+from perex._analysis.independence.units import PASSING
+from perex._graphs.graph import Step
+
+_RESHAPES = PASSING | {"reshape", "squeeze", "broadcast_in_dim", "optimization_barrier"}
+_MOVES = _RESHAPES | {
+    "transpose", "slice", "dynamic_slice", "split", "unstack", "concatenate", "stack", "pad", "gather", "tile", "rev"
+}  # fmt: skip
+_POOLING = ("add", "reduce_sum", "div")  # for a batch of one, these may be all that is left of a sum over it
+
+
+def noted(context: Context, step: Step, operands: Sequence[Fact], results: list[Fact]) -> list[Fact]:
+    """Records a step. Its results are faulty if an example has more entries in them than when it is alone."""
+    record, name = context.record, step.primitive.name
+    if all(x.is_shared for x in operands):
+        return results
+    site = context.site(step)
+    record.sites.add(site)
+    if name == "squeeze" and step.is_inside("squeeze"):
+        record.squeezed[site] = max(len(step.params["dimensions"]), record.squeezed.get(site, (0,))[0]), step
+    if not results or not results[0].is_data or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):
+        return results
+    if name not in _MOVES and (context.alone or name not in _POOLING):
+        record.arithmetic.setdefault(site, step)
+    if name not in _RESHAPES and name not in ("gather", "concatenate", "stack"):
+        record.layouts.add(_layout(context, step, operands, results[0]))
+    if name in ENTRYWISE and len(results[0].owner_axes) <= 1:
+        entries = math.prod(context.own_shape(results[0]))
+        record.entries[site] = max(entries, record.entries.get(site, 0))
+        alone = context.alone.entries.get(site) if context.alone and context.axis_name is None else None
+        if alone and entries >= context.examples * alone and results[0].owner_axes:
+            return [faulty(results[0].shape, Fault("pairs", step))]
+    return results
+
+
+def _layout(context: Context, step: Step, operands: Sequence[Fact], result: Fact) -> Hashable:
+    """Which of an example's own axes a step pairs and works along, with those of length 1 left out."""
+    own = context.own_shape(result)
+    if step.primitive.name in ENTRYWISE:
+        long = [axis for axis, n in enumerate(own) if n > 1]
+        pairing = tuple((own[axis], tuple(axis in x.varies for x in operands)) for axis in long)
+        return (context.site(step), pairing) if len(operands) > 1 and long else None
+    before = context.own_shape(operands[0])
+    named = (step.params.get(key) for key in ("axes", "axis", "dimension", "dimensions", "permutation"))
+    axes = next((x if isinstance(x, tuple) else (x,) for x in named if x is not None), ())
+    if step.primitive.name == "dot_general":
+        axes = tuple(step.params["dimension_numbers"][0][0])
+    places = tuple(sum(n > 1 for n in before[:axis]) for axis in axes if before[axis] > 1)
+    shapes = [tuple(n for n in shape if n > 1) for shape in (before, own)]
+    is_trivial = shapes[0] == shapes[1] and (
+        not places or (step.primitive.name == "transpose" and list(places) == sorted(places))
+    )
+    return None if is_trivial else (context.site(step), places, *shapes)
+
+
+def another_program(batch: Record, alone: Record) -> Fault | None:
+    for mine, theirs in ((batch, alone), (alone, batch)):
+        if step := next((step for site, step in mine.arithmetic.items() if site not in theirs.sites), None):
+            return Fault("branch", step)
+    # Dropping the batch axis is harmless if broadcasting then puts every other axis where it was.
+    dropped = [step for site, (count, step) in alone.squeezed.items() if count > batch.squeezed.get(site, (0,))[0]]
+    return Fault("squeeze", dropped[0]) if dropped and not batch.layouts - {None} <= alone.layouts else None

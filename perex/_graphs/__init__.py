@@ -1,0 +1,1 @@
+"""Jaxprs as graphs of steps: making them, comparing them and running them."""
