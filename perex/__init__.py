@@ -5,12 +5,14 @@ from types import ModuleType
 
 from perex import optim, stats, testing
 from perex._embedding import embedding_bag, embedding_lookup
+from perex._forms.clipped import ClippedSum
 from perex._forms.factored import Factored
 from perex._forms.sparse_rows import SparseRows
 from perex._stats.covariance import Covariance, CrossCovariance
 from perex._stats.moments import Moments
 from perex._stats.weighted import WeightedMoments
 from perex._transforms.accumulate import accumulate
+from perex._transforms.bounded_memory import ClipReport, clipped_sum, grad_stats
 from perex._transforms.explain import Explanation, explain
 from perex._transforms.fisher import fisher_diag
 from perex._transforms.gradients import (
@@ -35,17 +37,46 @@ from perex._tuning import tuning
 __version__ = "0.1.0"
 
 __all__ = [
-    "Covariance", "CrossCovariance", "Explanation", "Factored", "Moments", "SparseRows", "WeightedMoments",
-    "accumulate", "clipped_grad",
-    "embedding_bag", "embedding_lookup", "empirical_fisher_diag", "explain", "factored_grad", "factored_value_and_grad",
-    "fisher_diag", "grad_covariance", "grad_cross_covariance", "grad_gram", "grad_moments", "jacobian", "ntk", "optim",
-    "per_example_grad", "per_example_grad_norm", "per_example_value_and_grad", "sparse_grad", "sparse_value_and_grad",
-    "stats", "testing", "tuning",
+    "ClipReport",
+    "ClippedSum",
+    "Covariance",
+    "CrossCovariance",
+    "Explanation",
+    "Factored",
+    "Moments",
+    "SparseRows",
+    "WeightedMoments",
+    "accumulate",
+    "clipped_grad",
+    "clipped_sum",
+    "embedding_bag",
+    "embedding_lookup",
+    "empirical_fisher_diag",
+    "explain",
+    "factored_grad",
+    "factored_value_and_grad",
+    "fisher_diag",
+    "grad_covariance",
+    "grad_cross_covariance",
+    "grad_gram",
+    "grad_moments",
+    "grad_stats",
+    "jacobian",
+    "ntk",
+    "optim",
+    "per_example_grad",
+    "per_example_grad_norm",
+    "per_example_value_and_grad",
+    "sparse_grad",
+    "sparse_value_and_grad",
+    "stats",
+    "testing",
+    "tuning",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports the modules that need Flax or matplotlib on first use."""
-    if name in ("linen", "nnx", "plot"):
+    """Imports the modules that need Flax, matplotlib or dp_accounting on first use."""
+    if name in ("linen", "nnx", "plot", "privacy"):
         return importlib.import_module(f"perex.{name}")
     raise AttributeError(f"module 'perex' has no attribute {name!r}")

@@ -54,8 +54,14 @@ def _lookup(table: ArrayLike, ids: Any, padding_id: int | None) -> tuple[Array, 
 def embedding_lookup(table: ArrayLike, ids: ArrayLike, *, padding_id: int | None = None) -> Array:
     """`table[ids]`, with gradients summed in float32 or wider.
 
-    `padding_id` reads zeros and trains nothing; it may lie outside the table, as −1 does. Any other id
-    outside `[0, rows)` reads NaN and trains nothing: negative ids do not wrap round.
+    Args:
+        table: `[rows, ...]`.
+        ids: Integers of any shape. One outside `[0, rows)` reads NaN and trains nothing: negative ids do not wrap
+            round.
+        padding_id: An id that reads zeros and trains nothing. It may lie outside the table, as −1 does.
+
+    Returns:
+        The rows, `[*ids.shape, ...]`.
 
     Example:
         >>> perex.embedding_lookup(jnp.array([[1.0], [2.0]]), jnp.array([1, -1]), padding_id=-1).tolist()
@@ -72,10 +78,22 @@ def embedding_bag(
     combiner: Literal["sum", "mean", "sqrtn"] = "sum",
     padding_id: int | None = None,
 ) -> Array:
-    """Σₜ wₜ · table[idsₜ] over the last axis of `ids`, which `embedding_lookup` reads.
+    """A weighted sum of rows, Σₜ wₜ · table[idsₜ], over the last axis of `ids`.
 
-    `"mean"` divides by Σ wₜ and `"sqrtn"` by √(Σ wₜ²), both without the padding. A bag of nothing
-    but padding is zero.
+    Args:
+        table: `[rows, ...]`.
+        ids: As for `embedding_lookup`.
+        weights: One for each id. By default, ones.
+        combiner: `"mean"` divides by Σ wₜ and `"sqrtn"` by √(Σ wₜ²), both without the padding.
+        padding_id: An id to leave out. A bag of nothing but padding is zero.
+
+    Returns:
+        One row for each bag, `[*ids.shape[:-1], ...]`.
+
+    Example:
+        >>> table, ids = jnp.array([[1.0], [3.0]]), jnp.array([0, 1, -1])
+        >>> perex.embedding_bag(table, ids, combiner="mean", padding_id=-1).tolist()
+        [2.0]
     """
     if combiner not in ("sum", "mean", "sqrtn"):
         raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn'; got {combiner!r}.")

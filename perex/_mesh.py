@@ -42,7 +42,7 @@ class StandIn:
         raise NotImplementedError
 
 
-def _is_stand_in(x: Any) -> bool:
+def is_stand_in(x: Any) -> bool:
     return isinstance(x, StandIn)
 
 
@@ -56,8 +56,8 @@ class _Model(NamedTuple):
 
 def _models(tree: PyTree) -> list[_Model]:
     found = []
-    for path, x in jax.tree.leaves_with_path(tree, is_leaf=_is_stand_in):
-        if _is_stand_in(x):
+    for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_stand_in):
+        if is_stand_in(x):
             found.append(_Model(path_keys(path), x.leaf_shape, x.spec or PartitionSpec()))
         elif isinstance(x, jax.Array):
             found.append(_Model(path_keys(path), x.shape, jax.typeof(x).sharding.spec))
@@ -113,7 +113,7 @@ def with_automatic_axes(fun: Callable[P, T], like: PyTree = None) -> Callable[P,
             return jax.reshard(x, NamedSharding(mesh, _spec_for((), x.shape, [], batch) if spec is None else spec))
 
         def leave(path: Any, x: Any) -> Any:
-            if _is_stand_in(x):
+            if is_stand_in(x):
                 return x.placed(_spec_for(path_keys(path), x.leaf_shape, models, {}), place)
             return place(x, _spec_for(path_keys(path), x.shape, models, batch))
 
@@ -121,6 +121,6 @@ def with_automatic_axes(fun: Callable[P, T], like: PyTree = None) -> Callable[P,
             inner_args, inner_kwargs = jax.tree.map(enter, (args, kwargs))
             result = fun(*inner_args, **inner_kwargs)
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.tree.map_with_path(leave, result, is_leaf=_is_stand_in)
+            return jax.tree.map_with_path(leave, result, is_leaf=is_stand_in)
 
     return wrapped

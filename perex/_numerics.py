@@ -82,13 +82,19 @@ def keep(mask: Array, x: Array) -> Array:
     return jnp.where(leading(mask, x), x, jnp.zeros_like(x))
 
 
-def centred(x: Array, mask: Array) -> Array:
+def centred(x: Array, mask: Array, parts: Array | None = None) -> Array:
     """Subtracts the mean over the leading entries that `mask` keeps, and zeroes the others.
 
-    It does so twice: as weights of gradients, what rounding left of the mean would bring in the mean gradient.
+    With `parts`, a number below `len(x)` for each entry, each part has its own mean. It subtracts twice: as weights of
+    gradients, what rounding left of the mean would bring in the mean gradient.
     """
+
+    def total(y: Array) -> Array:
+        return y.sum(0) if parts is None else jax.ops.segment_sum(y, parts, len(y))[parts]
+
+    count = jnp.maximum(total(mask.astype(jnp.int32)), 1)
     for _ in range(2):
-        x = keep(mask, x - keep(mask, x).sum(0) / jnp.maximum(mask.sum(), 1))
+        x = keep(mask, x - total(keep(mask, x)) / (count if parts is None else leading(count, x)))
     return x
 
 
@@ -116,6 +122,24 @@ def check_number(name: str, value: Any, *, positive: bool = False, finite: bool 
     if not (is_number and (value > 0 if positive else value >= 0) and not (finite and np.isinf(value))):
         kind = ("a finite " if finite else "a ") + ("positive number" if positive else "number ≥ 0")
         raise ValueError(f"{name} must be {kind}; got {value!r}.")
+
+
+def refuse_unless(is_fine: Any, x: Array, message: str) -> Array:
+    """`x`, or a `ValueError`. If `is_fine` is traced, the program stops with the message when it runs."""
+
+    def check(flag: Any) -> Any:
+        if not np.all(flag):
+            raise ValueError(message)
+        return flag
+
+    def on_host(flag: Array) -> Array:
+        return jax.pure_callback(check, jax.ShapeDtypeStruct((), bool), flag, vmap_method="sequential") & flag
+
+    if not isinstance(is_fine, jax.core.Tracer):
+        check(is_fine)
+        return x
+    flag = jnp.all(is_fine)
+    return jnp.where(jax.lax.cond(flag, lambda flag: flag, on_host, flag), x, jnp.nan)
 
 
 def check_count(name: str, value: Any, remedy: str = "") -> None:

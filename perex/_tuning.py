@@ -123,6 +123,9 @@ def tuning(platform: Platform | None = None, *, memory: int | None = None) -> Ab
         memory: The bytes of scratch that a call may take on each device. Batches are split to fit, as far as perex's
             estimate goes, and down to one example for each device.
 
+    Returns:
+        The context manager.
+
     Example:
         >>> with perex.tuning("gpu", memory=2**30):
         ...     perex.per_example_grad_norm(lambda w, x: (x @ w).mean())(jnp.ones(2), jnp.array([[3.0, 4.0]])).tolist()

@@ -47,7 +47,21 @@ def _layers(ax: Axes | None, tree: PyTree) -> Axes:
 
 
 def norms(values: Any, *, max_norm: float | None = None, bins: int = 40, ax: Axes | None = None) -> Axes:
-    """A histogram of gradient norms, `[B]`, with the clipping threshold and the share above it."""
+    """A histogram of gradient norms, `[B]`, with the clipping threshold and the share above it.
+
+    Args:
+        values: The norms, `[B]`.
+        max_norm: The threshold to draw.
+        bins: The number of bars.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> ax = perex.plot.norms(perex.stats.norm(g), max_norm=2.0)
+    """
     values = np.asarray(values, float)
     if values.ndim != 1 or not values.size:
         raise ValueError(
@@ -67,7 +81,19 @@ def norms(values: Any, *, max_norm: float | None = None, bins: int = 40, ax: Axe
 
 
 def layer_norms(g: PyTree, *, ax: Axes | None = None) -> Axes:
-    """For each leaf of per-example gradients: the median norm, and the 5th to 95th percentile."""
+    """For each leaf of per-example gradients: the median norm, and the 5th to 95th percentile.
+
+    Args:
+        g: Per-example gradients.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> ax = perex.plot.layer_norms({"w": g})
+    """
     columns = [np.asarray(stats.norm(leaf))[np.asarray(leaf.valid)] for leaf in flatten(g)[0]]
     low, middle, high = np.nanpercentile(columns, [5, 50, 95], axis=1)
     ax = _layers(ax, g)
@@ -78,7 +104,19 @@ def layer_norms(g: PyTree, *, ax: Axes | None = None) -> Axes:
 
 
 def layer_snr(moments: Moments | PyTree, *, ax: Axes | None = None) -> Axes:
-    """‖mean‖² / total variance for each leaf, from `Moments`, a `with_moments` state or the gradients."""
+    """‖mean‖² / total variance for each leaf, from `Moments`, a `with_moments` state or the gradients.
+
+    Args:
+        moments: Anything with a `mean` and a `variance`, or per-example gradients.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> ax = perex.plot.layer_snr({"w": g})
+    """
     m: Any = moments if hasattr(moments, "variance") else stats.moments(moments)
     signal = np.array([np.sum(np.abs(x) ** 2) for x in jax.tree.leaves(m.mean)])
     noise = np.array([np.sum(x) for x in jax.tree.leaves(m.variance)])
@@ -90,7 +128,20 @@ def layer_snr(moments: Moments | PyTree, *, ax: Axes | None = None) -> Axes:
 
 
 def gram(matrix: Any, *, labels: Sequence[Any] | None = None, ax: Axes | None = None) -> Axes:
-    """A Gram matrix as cosines. With `labels`, one for each example, it is sorted by label."""
+    """A Gram matrix as cosines. With `labels`, one for each example, it is sorted by label.
+
+    Args:
+        matrix: The inner products, `[B, B]`.
+        labels: One for each example.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> ax = perex.plot.gram(perex.stats.gram(g))
+    """
     matrix = np.asarray(matrix).real
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or (labels is not None and len(labels) != len(matrix)):
         raise ValueError(f"Expected a square matrix, as from grad_gram, and a label for each row; got {matrix.shape}.")
@@ -108,7 +159,20 @@ def gram(matrix: Any, *, labels: Sequence[Any] | None = None, ax: Axes | None = 
 
 
 def spectrum(covariance: Covariance | Any, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """The nonzero eigenvalues of a `Covariance`, or an array of them, largest first."""
+    """The nonzero eigenvalues of a `Covariance`, or an array of them, largest first.
+
+    Args:
+        covariance: An operator, or its eigenvalues.
+        label: For the legend.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> ax = perex.plot.spectrum(perex.stats.covariance(g))
+    """
     values = np.sort(np.asarray(covariance.eigenvalues() if isinstance(covariance, Covariance) else covariance))[::-1]
     values, ax = values[values > 0], _axes(ax)
     ax.semilogy(np.arange(1, len(values) + 1), values, ".-", label=label)

@@ -37,6 +37,14 @@ def check_grads(
     random direction with finite differences. The loop stores every gradient, so use a small batch.
 
     Args:
+        fun: The batched loss.
+        *args: Its arguments.
+        argnums: As for [`per_example_grad`][perex.per_example_grad], like the next four.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        batch_argnums: The arguments to split along axis 0.
+        keep_batch_dim: False if `fun` is written for one example.
+        assume_independent: Vouches for calls that perex cannot see into.
+        **kwargs: The keyword arguments of `fun`.
         rtol: The error allowed, relative to an example's norm. By default it follows the dtype.
         finite_differences: False for a function whose gradient is not its slope by design, as with
             `stop_gradient`, or for one that computes in 16 bits.

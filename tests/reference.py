@@ -1,5 +1,6 @@
 """The one brute-force reference: a Python loop of `jax.grad` in float64."""
 
+import math
 import zlib
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import perex
+from perex._graphs.compat import inner_jaxprs, opened
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -69,36 +71,40 @@ def forms(fun, *args, **options):
     return {row.name: row.form for row in perex.explain(fun, **options)(*args)}
 
 
-def check(fun, params, *batch, form=None, tolerance=2e-5, everything=True):
+def check_statistics(make, expected, *args, tolerance=2e-5, everything=True):
+    """Checks the statistics of the factored gradients `make(*args)` against the arrays `expected`, and returns them."""
+    g = matrix(expected)
+    max_norm = float(np.median(np.linalg.norm(g, axis=1)))
+    v = jax.tree.map(lambda x: normal(*x.shape[1:], seed=9, dtype="c8" if x.dtype.kind == "c" else "f4"), expected)
+
+    @jax.jit
+    def statistics(*args):
+        f, s, key = make(*args), perex.stats, jax.random.key(0)
+        found = {"dense": s.dense(f), "norms": s.norm(f), "clipped": s.sum(s.clip(f, max_norm)), "dots": s.dot(f, v)}
+        if everything:
+            found |= {"gram": s.gram(f), "moments": s.moments(f)}
+            found["projections"] = s.project(f, key, 8), s.project(s.dense(f), key, 8)
+        return f, found
+
+    factored, found = statistics(*args)
+    close(found["dense"], expected, tolerance)
+    close(found["norms"], np.linalg.norm(g, axis=1), tolerance)
+    close(found["clipped"], clipped_sum(g, max_norm), tolerance)
+    close(found["dots"], g.conj() @ flat(v), 5 * tolerance)
+    if everything:
+        close(found["gram"], g.conj() @ g.T, tolerance)
+        close(found["moments"].mean, g.mean(0), 2 * tolerance)
+        np.testing.assert_allclose(flat(found["moments"].variance), g.var(0), atol=tolerance * np.abs(g).max() ** 2)
+        close(*found["projections"], 5 * tolerance)
+    return factored
+
+
+def check(fun, params, *batch, form=None, **options):
     """Checks the statistics of `fun`'s factored gradients. `form` is that of all leaves, or a dict for some.
 
     A leaf with a factored form must also be stored in less than its full size.
     """
-    expected = loop(fun, params, *batch)
-    g = matrix(expected)
-    max_norm = float(np.median(np.linalg.norm(g, axis=1)))
-    v = jax.tree.map(lambda x: normal(*np.shape(x), seed=9, dtype=np.asarray(x).dtype), params)
-
-    @jax.jit
-    def statistics(params, batch):
-        f, s, key = perex.factored_grad(fun)(params, *batch), perex.stats, jax.random.key(0)
-        first = s.dense(f), s.norm(f), s.sum(s.clip(f, max_norm)), s.dot(f, v)
-        return (
-            f,
-            first,
-            (s.gram(f), s.moments(f), s.project(f, key, 8), s.project(s.dense(f), key, 8)) if everything else None,
-        )
-
-    factored, (dense, norms, clipped, dots), more = statistics(params, batch)
-    close(dense, expected, tolerance)
-    close(norms, np.linalg.norm(g, axis=1), tolerance)
-    close(clipped, clipped_sum(g, max_norm), tolerance)
-    close(dots, g.conj() @ flat(v), 5 * tolerance)
-    if more:
-        close(more[0], g.conj() @ g.T, tolerance)
-        close(more[1].mean, g.mean(0), 2 * tolerance)
-        np.testing.assert_allclose(flat(more[1].variance), g.var(0), atol=tolerance * np.abs(g).max() ** 2)
-        close(more[2], more[3], 5 * tolerance)
+    factored = check_statistics(perex.factored_grad(fun), loop(fun, params, *batch), params, *batch, **options)
     leaves = jax.tree.leaves_with_path(factored, is_leaf=lambda x: isinstance(x, perex.Factored))
     leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
     for name, wanted in (dict.fromkeys(leaves, form) if isinstance(form, str) else form or {}).items():
@@ -120,4 +126,23 @@ def memory(fun, *args):
 
 
 def flops(fun, *args):
+    """XLA's count, which takes a loop's body once."""
     return jax.jit(fun).lower(*args).cost_analysis()["flops"]
+
+
+def work(fun, *args):
+    """The multiply-adds of all matmuls and the entries of all other results, with a scan's body counted at each step.
+
+    A `while` loop is left out: perex enters those only for examples that have lost their digits.
+    """
+
+    def of_jaxpr(jaxpr):
+        return sum(map(of_equation, opened(jaxpr)[0].eqns))
+
+    def of_equation(eqn):
+        if bodies := inner_jaxprs(eqn):
+            return 0 if eqn.primitive.name == "while" else eqn.params.get("length", 1) * max(map(of_jaxpr, bodies))
+        summed = eqn.params["dimension_numbers"][0][0] if eqn.primitive.name == "dot_general" else ()
+        return sum(v.aval.size for v in eqn.outvars) * math.prod(eqn.invars[0].aval.shape[i] for i in summed)
+
+    return of_jaxpr(jax.make_jaxpr(fun)(*args))

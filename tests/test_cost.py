@@ -4,12 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import perex
-from benchmarks.models import WORKLOADS, Problem
+from benchmarks.models import GPT, WORKLOADS, Problem
 from perex._calling.sizes import Sizes
-from tests.reference import compiled, flops, memory, normal
+from tests.reference import compiled, flops, memory, normal, work
 
 pytestmark = pytest.mark.on_cpu
 
@@ -32,12 +33,26 @@ def parameter_bytes(name):
     return 4 * sum(x.size for x in problem(name)[2][0].values())
 
 
-@pytest.mark.parametrize("name", sorted(set(WORKLOADS) - {"lora"}))
+STORED_WHOLE = {}
+
+
+@pytest.mark.parametrize("name", sorted(set(WORKLOADS) - {"lora", "scan512"}))
 def test_every_weight_is_recognised(name):
     _, loss, args = problem(name)
     weights = [row for row in perex.explain(loss)(*args) if row.name.endswith(("kernel", "embedding"))]
     assert weights
     assert [row for row in weights if "dense" in row.form or "chunks" in row.method] == []
+    assert {row.name for row in weights if row.bytes >= row.dense_bytes} == STORED_WHOLE.get(name, set())
+
+
+def test_long_sequences_keep_the_factors_of_wide_layers():
+    """At T = 512, every weight of `scan512` is smaller than its factors. One of 2,048 × 2,048 is not."""
+    model, ids = GPT(512, 2048, 2, scanned=True), jnp.zeros((2, 512), int)
+    params = jax.eval_shape(model.init, jax.random.key(0), ids)
+    grads = jax.eval_shape(perex.factored_grad(lambda p, ids: model.apply(p, ids).mean()), params, ids)
+    layers = [layer["kernel"] for layer in grads["params"]["ScanCheckpointBlock_0"].values() if "kernel" in layer]
+    assert len(layers) == 6
+    assert all(leaf.nbytes <= 4 * np.prod(leaf.shape) / 2 for leaf in layers)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "gpt", "bag", "scan32", "lstm", "vit"])
@@ -107,7 +122,32 @@ def two_layers(p, x):
 )
 def test_ten_times_the_batch_is_ten_times_the_work(job):
     params = normal(16, 16), normal(16, 3)
-    assert flops(job, params, normal(80, 16)) <= 11 * flops(job, params, normal(8, 16))
+    with perex.tuning(memory=1 << 16):  # so that both batches are looped over
+        assert 5 < work(job, params, normal(2560, 16)) / work(job, params, normal(256, 16)) <= 11
+
+
+def test_the_count_of_work_sees_a_loop_that_is_quadratic():
+    pairs = lambda x: jax.lax.map(lambda row: x @ row, x)
+    assert work(pairs, normal(80, 16)) == 100 * work(pairs, normal(8, 16))
+
+
+def unrolled(steps, penalty):
+    def loss(w, x):
+        total = 0
+        for i in range(steps):
+            x = jnp.tanh(x @ (w if penalty else w[i]))
+            total += penalty * (w**2).sum() if penalty else 0
+        return x.mean() + total
+
+    return loss, normal(512, 512) if penalty else normal(steps, 32, 32), normal(8, 512 if penalty else 32)
+
+
+@pytest.mark.parametrize(("transform", "penalty"), [(perex.per_example_grad_norm, 1e-3), (perex.grad_gram, 0)])
+def test_the_program_grows_no_faster_than_the_model(transform, penalty):
+    small, large = (
+        jax.jit(transform(loss)).lower(*args).as_text() for loss, *args in (unrolled(n, penalty) for n in (8, 32))
+    )
+    assert len(large) < 4.5 * len(small)
 
 
 @pytest.mark.parametrize("samples", [None, 6])

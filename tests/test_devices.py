@@ -17,10 +17,10 @@ def cpus(count):
     return {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
 
 
-def test_four_devices():
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/on_four_devices.py"], env=cpus(4), capture_output=True, text=True
-    )
+@pytest.mark.parametrize(("name", "count"), [("four", 4), ("eight", 8)])
+def test_several_devices(name, count):
+    command = [sys.executable, "-m", "pytest", "-q", f"tests/on_{name}_devices.py"]
+    done = subprocess.run(command, env=cpus(count), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 

@@ -9,13 +9,8 @@ from typing import Any
 
 import jax
 
-from perex._graphs.compat import with_inner_equations
+from perex._graphs.compat import names_in, with_inner_equations
 from perex._graphs.graph import Graph, Value
-
-
-def names_in(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
-    return tuple(name for name in (entry if isinstance(entry, tuple) else (entry,)) if isinstance(name, str))
 
 
 def batch_mesh_axes(graph: Graph, varying: set[Value]) -> tuple[str, ...]:

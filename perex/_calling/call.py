@@ -12,6 +12,7 @@ from perex._calling.batch import checked_mask, looks_like_key, mark_batch, mark_
 from perex._calling.modules import is_module
 from perex._graphs.explicit import trace
 from perex._graphs.graph import nominal
+from perex._graphs.resizing import is_indivisible, resized
 from perex._mesh import manual_axes
 from perex._numerics import check_count
 from perex._tracing.program import BatchAxis
@@ -72,6 +73,7 @@ class Call:
         mask = kwargs.pop("example_mask", None)
         self.how, self.arguments = how, Arguments(args, kwargs, how.argnums)
         self.slots = self.arguments.slots
+        self._maps_over_batch = False  # whether the function was found to call `shard_map` over its batch
         self.batch_positions = [
             i for i in how.batch_positions(len(args)) if how.batch_argnums is not None or i not in unbatched
         ]
@@ -104,6 +106,17 @@ class Call:
 
     def apply(self, values: Sequence[Any]) -> tuple[Any, Any, dict[int, Any]]:
         """Calls the function with one value for each slot. Returns its output, its aux and the state it assigned."""
+        if not self._maps_over_batch:
+            try:
+                return self._call(values)
+            except ValueError as error:
+                if not (is_indivisible(error) and self.how.keep_batch_dim):
+                    raise
+        self._maps_over_batch = True
+        size = next(len(x) for slot, x in zip(self.slots, values, strict=True) if slot.batched)
+        return resized(self._call, lambda n: [self.type_of(slot, n) for slot in self.slots], self.size, size)(values)
+
+    def _call(self, values: Sequence[Any]) -> tuple[Any, Any, dict[int, Any]]:
         return self.arguments.call(self.how.fun, dict(zip(self.slots, values, strict=True)), self.how.has_aux)
 
     def apply_to_example(self, values: Sequence[Any]) -> tuple[Any, Any, dict[int, Any]]:

@@ -21,6 +21,7 @@ class Job:
     storage: Storage = SMALLEST
     returns: Literal["factors", "arrays"] | None = None  # how the result holds every gradient, if it does
     needs_whole_batch: bool = False
+    runs_users_code: bool = False  # in its statistic
 
 
 @dataclass(frozen=True)

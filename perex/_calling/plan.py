@@ -26,8 +26,8 @@ from perex._tracing.program import BatchAxis, Forward, Program
 class Outcome(NamedTuple):
     result: PyTree
     values: Array  # the function's output for each example
-    aux: list[Array]
-    state: list[Array]  # what it assigned to
+    aux: PyTree
+    state: PyTree  # what it assigned to
 
 
 class _Examples(NamedTuple):

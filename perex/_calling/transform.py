@@ -19,9 +19,12 @@ from perex._calling.job import Job
 from perex._calling.microbatch import Microbatch
 from perex._calling.plan import Outcome, Plan
 from perex._forms.base import static
+from perex._forms.factored import is_factored
 from perex._forms.provenance import Source, remember
+from perex._graphs.compat import constants, without_constants
+from perex._graphs.fingerprint import Code, fingerprint
 from perex._graphs.staging import run_tuned
-from perex._mesh import StandIn, with_automatic_axes
+from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, Static, usual_promotion
 from perex._tracing.storage import ARRAYS
 
@@ -32,7 +35,7 @@ _CHECKED: WeakKeyDictionary[Any, dict[int, Checked]] = WeakKeyDictionary()
 
 
 @usual_promotion
-def compiled(plan: Any, *xs: PyTree) -> Any:
+def compiled(plan: Any, *xs: PyTree, afresh: bool = False) -> Any:
     """`plan.run(*xs)` under `jit`, which also drops the dense gradients that the cut left unused.
 
     An un-jitted call traces the user's function afresh, as `jax.grad` does, and then reuses the code
@@ -40,7 +43,17 @@ def compiled(plan: Any, *xs: PyTree) -> Any:
     """
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(xs)):
         return run_tuned(jax.jit(lambda *ys: plan.run(*ys)), *xs)
-    return run_tuned(functools.partial(_run_cached, plan), *xs)
+    return run_tuned(functools.partial(_run_traced_afresh if afresh else _run_cached, plan), *xs)
+
+
+def _run_traced_afresh(plan: Any, *xs: PyTree) -> Any:
+    """The user's own statistic may read globals that have changed, or close over tracers."""
+    jaxpr, types = jax.make_jaxpr(plan.run, return_shape=True)(*xs)
+    code, arrays = Code(fingerprint(jaxpr), without_constants(jaxpr)), [*constants(jaxpr), *jax.tree.leaves(xs)]
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    return jax.tree.unflatten(
+        jax.tree.structure(types), jax.jit(code.run)(arrays) if is_traced else _run_cached(code, arrays)
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +70,7 @@ class Bound:
         return self.plan.batch_size(self.arrays)
 
     def run(self, *operands: PyTree) -> Outcome:
-        return compiled(self.plan, self.arrays, self.mask, operands)
+        return compiled(self.plan, self.arrays, self.mask, operands, afresh=self.plan.job.runs_users_code)
 
     def with_job(self, **changes: Any) -> "Bound":
         return replace(self, plan=self.plan.with_job(**changes))
@@ -66,10 +79,19 @@ class Bound:
         return self.plan.whole_batch(self.arrays, self.mask)
 
 
-class Result(NamedTuple):
+class Facts(NamedTuple):
+    """What is known of a call without running it."""
+
+    source: Source
+    dtypes: PyTree  # of the parameters
+
+
+@dataclass(frozen=True)
+class Result:
     result: PyTree
     values: Array  # the function's output for each example
     aux: PyTree
+    facts: Facts
 
 
 class Engine:
@@ -83,7 +105,7 @@ class Engine:
         """The plan, the arrays that the function closes over, and what checking the function found."""
         how, is_loss = self.how, self.job.cotangents.is_loss
         try:
-            trace, constants = ExampleTrace.of(call, self.job.cotangents, key)
+            trace, closed_over = ExampleTrace.of(call, self.job.cotangents, key)
         except Exception:
             check(call, is_loss=is_loss)  # usually knows the cause
             raise
@@ -94,7 +116,7 @@ class Engine:
         if seen not in self._checked:
             trace.check_collectives(how.axis_name)
             self._checked[seen] = check(call, is_loss=is_loss)
-        return plan, constants, self._checked[seen]
+        return plan, closed_over, self._checked[seen]
 
     def __call__(
         self,
@@ -109,8 +131,8 @@ class Engine:
         call = Call(self.how, args, kwargs, unbatched)
 
         def run(arrays: list[Any], mask: Array | None, operands: PyTree, key: Array | None) -> Any:
-            plan, constants, checked = self.plan(call, key)
-            bound = Bound([*constants, *arrays, *([] if key is None else [key])], mask, plan)
+            plan, closed_over, checked = self.plan(call, key)
+            bound = Bound([*closed_over, *arrays, *([] if key is None else [key])], mask, plan)
             if instead:
                 outcome = bound.with_job(statistic=_nothing, combiner=CONCATENATE).run()._replace(result=instead(bound))
             else:
@@ -118,32 +140,25 @@ class Engine:
             axes = zip(outcome.aux, checked.aux_axes, strict=True)
             aux = [jnp.squeeze(x, [axis + 1 for axis in batch_axes]) for x, batch_axes in axes]
             changes = {index: x for (index, _), x in zip(plan.trace.assigned, outcome.state, strict=True)}
-            source = Static(Source(checked.pooling, self.how.axis_name is not None))
             aux = jax.tree.unflatten(jax.tree.structure(plan.trace.types.aux), aux)
-            return Result(outcome.result, outcome.values, aux), changes, source
+            return outcome._replace(aux=aux, state=changes), Static(checked.pooling)
 
         values = [slot.value for slot in call.slots]
         params = call.arguments.structure.fill(call.arguments.primals(values))
-        found, changes, source = with_automatic_axes(run, like=params)(values, call.mask, operands, key)
-        call.arguments.update(changes)
-        return found._replace(result=_labelled(found.result, source.value, self.job.returns is not None))
+        outcome, pooling = with_automatic_axes(run, like=params)(values, call.mask, operands, key)
+        call.arguments.update(outcome.state)
+        facts = Facts(Source(pooling.value, self.how.axis_name is not None), jax.tree.map(jnp.result_type, params))
+        result = _labelled(outcome.result, facts.source) if self.job.returns else outcome.result
+        return Result(result, outcome.values, outcome.aux, facts)
 
 
 def _nothing(batch: Microbatch) -> None:
     return None
 
 
-def _labelled(result: PyTree, source: Source, are_gradients: bool) -> PyTree:
+def _labelled(gradients: PyTree, source: Source) -> PyTree:
     """Lets the optimizers see what kind of loss the gradients are of."""
-
-    def label(x: Any) -> Any:
-        if hasattr(x, "source"):
-            return replace(x, source=source)
-        if are_gradients:
-            remember(x, source)
-        return x
-
-    return result if source == Source() else jax.tree.map(label, result, is_leaf=lambda x: isinstance(x, StandIn))
+    return jax.tree.map(lambda x: remember(x, source), gradients, is_leaf=is_factored)
 
 
 def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], combiner: Combiner | None = None) -> Any:
@@ -165,11 +180,11 @@ def transform(
     engine = Engine(how, job)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        result, values, aux = engine(args, kwargs, *operands)
-        result = then(result) if then else result
+        found = engine(args, kwargs, *operands)
+        result = then(found.result) if then else found.result
         if with_values:
-            return ((values, aux) if how.has_aux else values), result
-        return (result, aux) if how.has_aux else result
+            return ((found.values, found.aux) if how.has_aux else found.values), result
+        return (result, found.aux) if how.has_aux else result
 
     combiner = job.combiner.with_aux() if how.has_aux and not with_values else job.combiner
     return named_after(how.fun, transformed, None if then else combiner)

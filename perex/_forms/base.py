@@ -125,6 +125,10 @@ class Form(ABC):
     def contract(self, v: Array) -> Array:
         """Σₘ G[k, m, n] v[k, m, n], as [K, N]."""
 
+    def dot(self, v: Array) -> Array:
+        """⟨self, v⟩, for `v` of [K, M, N]."""
+        return self.conj().contract(v).sum()
+
     def overlap(self, other: "Form") -> Array | None:
         """⟨leftₜ, other.leftₛ⟩ as [K, T, S], or None if only `other` knows how."""
         return None
@@ -225,6 +229,11 @@ class Form(ABC):
         assert overlap is not None
         return jnp.sum(jnp.diagonal(overlap, axis1=1, axis2=2).real * abs2(self.right).sum(-1))
 
+    def largest(self) -> Array:
+        """The size of the largest entry of any factor."""
+        factors = [x for x in jax.tree.leaves(self) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return jnp.stack([jnp.abs(widen(x)).max(initial=0) for x in factors]).max()
+
     def squared_norm(self) -> tuple[Array, Array]:
         """‖G‖², and the size of what was summed to get it, which bounds its rounding error."""
         mass = self.mass()
@@ -258,9 +267,13 @@ class Form(ABC):
         arrays = zip(*map(jax.tree.leaves, (self, *others)), strict=True)
         return jax.tree.unflatten(jax.tree.structure(self), [jnp.concatenate(parts, axis=1) for parts in arrays])
 
+    def without_history(self) -> Self:
+        """Forgets what was known of its positions, for a batch whose examples differ in that."""
+        return self
+
     def zeros(self) -> Self:
         """Matrices of zeros, in arrays of the same shapes."""
-        return jax.tree.map(jnp.zeros_like, self)
+        return replace(self, right=jnp.zeros_like(self.right)) if self.is_shared else jax.tree.map(jnp.zeros_like, self)
 
     def minus(self, other: Self) -> Self:
         """self − other, with factors that are small where the two are close."""

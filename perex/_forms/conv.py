@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 import jax
@@ -69,7 +69,7 @@ class Conv(Outer):
         return self._in_kernel_order(by_offset, 1)
 
     def over_batch(self) -> Form:
-        folded = replace(self, uses=()).fold()
+        folded = self.without_history().fold()
         return BatchConv(right=folded.right, left=folded.left, geometry=self.geometry, precision=self.precision)
 
 

@@ -114,6 +114,10 @@ class Factored(Summary, StandIn):
         return len(self.terms) == 1 and all(t.form.is_array and t.is_plain and t.layout.is_whole for t in self.terms)
 
     @property
+    def is_clipped(self) -> bool:
+        return self.deferred is not None and self.deferred.scale is not None
+
+    @property
     def has_shared_arrays(self) -> bool:
         return not all(term.is_plain for term in self.terms)
 
@@ -121,8 +125,7 @@ class Factored(Summary, StandIn):
         """The gradients as an array."""
         leaf, intact = self.unguarded()
         found = leaf.stored() if self.dtype == jnp.bfloat16 else leaf.wide()
-        is_clipped = self.deferred is not None and self.deferred.scale is not None
-        found = toward_zero(found, self.dtype) if is_clipped else found.astype(self.dtype)
+        found = toward_zero(found, self.dtype) if self.is_clipped else found.astype(self.dtype)
         return found if intact is True else jnp.where(intact, found, jnp.nan)
 
     def placed(self, spec: jax.P, place: Callable[[Array, jax.P | None], Array]) -> Self:
@@ -144,7 +147,7 @@ class Factored(Summary, StandIn):
 
     def stored(self) -> Array:
         """`wide`, but in the type of the model's own gradient where that is quicker."""
-        return self._entries(stored=self.deferred is None or self.deferred.scale is None)
+        return self._entries(stored=not self.is_clipped)
 
     def _entries(self, stored: bool) -> Array:
         leaf, scale = self.raw(), self.deferred.scale if self.deferred else None
@@ -155,7 +158,7 @@ class Factored(Summary, StandIn):
     def raw(self) -> Self:
         """The gradients that the deferred mask and scale apply to. Clipping has measured the rounded factors."""
         leaf = replace(self, deferred=None)
-        return leaf.rounded() if self.deferred and self.deferred.scale is not None else leaf
+        return leaf.rounded() if self.is_clipped else leaf
 
     def rounded(self) -> Self:
         return self.edited(lambda form: form.rounded()) if self.rounding_unit else self
@@ -215,7 +218,7 @@ class Factored(Summary, StandIn):
 
     def sum(self, weights: Array | None = None) -> Array:
         if self.deferred is not None:
-            with without_rounding() if self.deferred.scale is not None else contextlib.nullcontext():
+            with without_rounding() if self.is_clipped else contextlib.nullcontext():
                 return self.settled().sum(weights)
         if weights is not None:
             return self._weighted_sum(weights)

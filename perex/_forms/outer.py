@@ -64,8 +64,11 @@ class Outer(Form):
             return replace(super().fold(), uses=(self.uses[0]._replace(steps=steps * self.uses[0].steps),))
         return replace(super().fold(), uses=self.uses * steps)
 
+    def without_history(self) -> Self:
+        return replace(self, uses=())
+
     def over_batch(self) -> Form:
-        return replace(self, uses=()).fold()
+        return self.without_history().fold()
 
     def join(self, others: Sequence[Self]) -> Self:
         forms = (self, *others)

@@ -3,6 +3,7 @@
 import collections
 import math
 import weakref
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from perex._mesh import StandIn
 from perex._numerics import leading
 
 # How the loss of a batch is made of the examples' own: as a multiple of their sum, as a sum over a count of tokens, or
@@ -28,15 +30,31 @@ class Source(NamedTuple):
 
 
 _ARRAYS: dict[Source, weakref.WeakValueDictionary[int, Any]] = collections.defaultdict(weakref.WeakValueDictionary)
+_MEANS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def remember(x: Array, source: Source) -> None:
-    """An array has no place for its source, so this holds for the very same object, and not across `jit`."""
-    _ARRAYS[source][id(x)] = x
+def remember(x: Any, source: Source) -> Any:
+    """An array has no place for its source, so for one this holds for the very same object, and not across `jit`."""
+    if isinstance(x, StandIn):
+        return replace(x, source=source)  # type: ignore[type-var]
+    if source != Source():
+        _ARRAYS[source][id(x)] = x
+    return x
 
 
 def source_of(x: Any) -> Source:
-    return next((source for source, arrays in _ARRAYS.items() if arrays.get(id(x)) is x), Source())
+    known = (source for source, arrays in _ARRAYS.items() if arrays.get(id(x)) is x)
+    return getattr(x, "source", None) or next(known, Source())
+
+
+def note_mean(x: Array) -> Array:
+    """Lets `grad_stats` refuse to add up this very array, a mean over examples."""
+    _MEANS[id(x)] = x
+    return x
+
+
+def is_mean(x: Any) -> bool:
+    return _MEANS.get(id(x)) is x
 
 
 def with_mask(x: Array, valid: Array) -> Array:

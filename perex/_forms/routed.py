@@ -66,7 +66,7 @@ class Routed(Outer):
         return replace(self, right=right, uses=()).join([replace(other, left=left)])
 
     def over_batch(self) -> Form:
-        folded = replace(self, uses=()).fold()
+        folded = self.without_history().fold()
         return BatchRouted(
             folded.right, folded.left, experts=folded.experts, count=self.count, precision=self.precision
         )

@@ -121,12 +121,14 @@ class Rows(Form):
     def consolidated(self) -> Self:
         return self.unique()
 
+    def without_history(self) -> Self:
+        return replace(self, distinct=False)
+
     def fold(self) -> Self:
-        return replace(super().fold(), distinct=False)
+        return super().fold().without_history()
 
     def join(self, others: Sequence[Self]) -> Self:
-        first, *rest = (replace(form, distinct=False) for form in (self, *others))
-        return Form.join(first, rest)
+        return super().join(others).without_history()
 
     def squared(self) -> Self:
         unique = self.unique()

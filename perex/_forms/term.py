@@ -90,7 +90,7 @@ class Term:
         """⟨self, v⟩."""
         v = widen(self.layout.crop(v))
         v = v if self.multiplier is None else v * widen(self.multiplier).conj()
-        return self.form.conj().contract(self.layout.to_core(v)).sum()
+        return self.form.dot(self.layout.to_core(v))
 
     def squared(self) -> "Term":
         """The term whose entries are |G|², if its form `has_squares`."""

@@ -66,6 +66,11 @@ def named_axes(step: Any) -> tuple[Any, ...]:
     return tuple(axis for axis in (axes if isinstance(axes, tuple) else (axes,)) if not isinstance(axis, Integral))
 
 
+def names_in(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return tuple(name for name in (entry if isinstance(entry, tuple) else (entry,)) if isinstance(name, str))
+
+
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:

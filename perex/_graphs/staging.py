@@ -47,7 +47,7 @@ tuned_p = _TunedCall(STAGED_CALL)
 
 
 def run_tuned(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`fun(*args)`, with `current()` set for the call's devices. `fun` must not close over tracers."""
+    """`fun(*args)`, with `current()` set for the call's devices."""
     if is_pinned():
         return fun(*args)
     fun = jax.debug_key_reuse(False)(fun)  # the user's function was checked when it was traced
@@ -62,8 +62,9 @@ def run_tuned(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
     source = _Source(lambda *xs: fun(*structure.unflatten(xs)), guess, requested(), x64)
     with pinned(guess), jax.debug_key_reuse(False):
         jaxpr, types = jax.make_jaxpr(source.fun, return_shape=True)(*leaves)
-    # JAX must see effects, such as callbacks and collectives, where they are.
-    outputs = _inlined(jaxpr, source)(*leaves) if jaxpr.effects else tuned_p.bind(*leaves, jaxpr=jaxpr, source=source)
+    # JAX must see effects, such as callbacks and collectives, where they are. A closed-over tracer will not last.
+    stays_here = jaxpr.effects or any(isinstance(x, jax.core.Tracer) for x in opened(jaxpr)[1])
+    outputs = _inlined(jaxpr, source)(*leaves) if stays_here else tuned_p.bind(*leaves, jaxpr=jaxpr, source=source)
     return jax.tree.structure(types).unflatten(outputs)
 
 

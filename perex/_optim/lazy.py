@@ -21,6 +21,18 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     An optimizer that needs the untouched rows, such as Adafactor, LAMB or gradient accumulation, is
     refused. Donate the parameters and the state to `jax.jit`, or it copies the tables at every step.
+
+    Args:
+        tx: An optimizer that treats each row by itself.
+
+    Returns:
+        An Optax transformation that takes the gradients of `sparse_grad`.
+
+    Example:
+        >>> table, tx = jnp.zeros((3, 1)), perex.optim.lazy(optax.sgd(0.5))
+        >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(table, jnp.array([2]))
+        >>> optax.apply_updates(table, tx.update(g, tx.init(table))[0]).tolist()
+        [[0.0], [0.0], [-0.5]]
     """
     inner = optax.with_extra_args_support(tx)
 

@@ -35,13 +35,25 @@ class WithMomentsState(NamedTuple):
 
 
 def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> optax.GradientTransformationExtraArgs:
-    """Gives `tx` the mean gradient, and keeps `variance`, `snr` and `noise_scale` in its state.
+    """Gives `tx` the mean gradient, and keeps running averages m ← decay · m + (1 − decay) · new of the moments.
 
-    Its updates are the tree from `factored_grad` or `per_example_grad`. If the loss is a mean over tokens, pass each
-    example's number of them to `update` as `weights=`, so that the step is that of `jax.grad`.
+    Its updates are per-example gradients. If the loss is a mean over tokens, pass each example's number of them to
+    `update` as `weights=`, so that the step is that of `jax.grad`. See McCandlish et al., "An Empirical Model of
+    Large-Batch Training" (2018).
 
     Args:
+        tx: The whole optimizer.
         decay: How much of each running average a step keeps.
+
+    Returns:
+        An Optax transformation, whose state is a `WithMomentsState`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> tx = perex.optim.with_moments(optax.sgd(1.0))
+        >>> step, state = tx.update(g, tx.init(jnp.zeros(2)))
+        >>> step.tolist(), [round(x, 3) for x in state.variance.tolist()]
+        ([-2.0, -2.0], [1.0, 4.0])
     """
     if not 0 <= decay < 1:
         raise ValueError(f"decay must be in [0, 1); got {decay!r}.")

@@ -4,17 +4,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from perex import _chunks
+from perex._forms.clipped import is_clipped_sum
 from perex._forms.factored import Factored, is_factored
-from perex._forms.provenance import with_mask
+from perex._forms.provenance import note_mean, with_mask
 from perex._numerics import PyTree
 from perex._stats.bounded import needs_check, sums
+from perex._stats.regroup import weighted_sums
 from perex._stats.trees import flatten, flatten_deferred, like_params, statistic, total
 from perex._stats.weighted import check_weights, shares_of, usable_weights
 
 
 @statistic
 def dense(g: PyTree) -> PyTree:
-    """Every gradient as an array: leaves `[B, *leaf.shape]`, in the parameters' dtype."""
+    """Multiplies every gradient out.
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+
+    Returns:
+        A tree with leaves `[B, *leaf.shape]`, in the parameters' dtype.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.dense(perex.factored_grad(lambda w, x: (x @ w).sum())(jnp.ones(2), g)).tolist()
+        [[3.0, 4.0], [1.0, 0.0]]
+    """
     return jax.tree.map(lambda x: as_array(x) if is_factored(x) else x, g, is_leaf=is_factored)
 
 
@@ -25,21 +40,76 @@ def as_array(leaf: Factored) -> Array:
 
 @statistic
 def sum(g: PyTree, weights: Array | None = None) -> PyTree:
-    """Σᵢ wᵢ gᵢ, like params. `weights` is `[B]`, and defaults to ones."""
+    """The weighted sum Σᵢ wᵢ gᵢ. It also takes the total from `clipped_sum`, and gives its plain arrays.
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        weights: `[B]`, or `[G, B]` for G sums. By default, ones.
+
+    Returns:
+        A tree like params, or for G sums, with leaves `[G, *leaf.shape]`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.sum(g).tolist(), perex.stats.sum(g, jnp.array([[1, -1], [0, 2]])).tolist()
+        ([4.0, 4.0], [[2.0, 4.0], [2.0, 0.0]])
+    """
+    if any(map(is_clipped_sum, jax.tree.leaves(g, is_leaf=is_clipped_sum))):
+        return _of_clipped_sums(g, weights)
     leaves, structure = flatten_deferred(g)
+    if weights is not None and jnp.shape(weights)[1:] == leaves[0].shape[:1]:
+        return structure.unflatten(weighted_sums(g, jnp.asarray(weights)))
+    return structure.unflatten(sums(leaves, None if weights is None else usable_weights(leaves, weights)))
+
+
+def _of_clipped_sums(g: PyTree, weights: Array | None) -> PyTree:
+    """`scan` or `vmap` may have stacked several."""
     if weights is not None:
-        weights = usable_weights(leaves, weights)
-    return structure.unflatten(sums(leaves, weights))
+        raise ValueError("A clipped sum has no examples left to weight. Multiply the losses by the weights instead.")
+    return jax.tree.map(lambda x: x.total.sum(tuple(range(x.sealed.ndim))), g, is_leaf=is_clipped_sum)
+
+
+def add(a: PyTree, b: PyTree) -> PyTree:
+    """Takes the results for two batches together, as microbatches and `accumulate` do.
+
+    Arrays add. So do clipped sums, which keep their bound, and sparse rows. `Moments` merge.
+
+    Args:
+        a: A tree of results.
+        b: Another of the same kind.
+
+    Returns:
+        A tree like `a`.
+
+    Example:
+        >>> clip = perex.clipped_sum(lambda w, x: (w * x).mean(), max_norm=1.0)
+        >>> totals = [clip(0.0, jnp.array(x))[1] for x in ([5.0, 0.5], [3.0])]
+        >>> float(perex.stats.sum(perex.stats.add(*totals)))
+        2.5
+    """
+    if any(map(is_factored, jax.tree.leaves((a, b), is_leaf=is_factored))):
+        raise TypeError("Per-example gradients do not add. Join two batches with perex.stats.concatenate.")
+    return _chunks.add(a, b)
 
 
 def mean(g: PyTree, weights: Array | None = None) -> PyTree:
-    """The mean over the examples that are not masked, like params; zero if there are none.
+    """The mean Σᵢ wᵢ gᵢ / Σᵢ wᵢ over the examples that are not masked. It is zero if there are none.
 
-    With `weights`, `[B]`, it is Σ wᵢ gᵢ / Σ wᵢ. For a loss that is a mean over tokens, each example's number of tokens
-    gives the gradient that `jax.grad` does.
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        weights: `[B]`, not negative. For a loss that is a mean over tokens, each example's number of tokens gives the
+            mean that `jax.grad` does.
+
+    Returns:
+        A tree like params.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.mean(g).tolist()
+        [2.0, 2.0]
     """
     check_weights(weights)
-    return _mean(g, weights)
+    return jax.tree.map(note_mean, _mean(g, weights))
 
 
 @statistic
@@ -55,6 +125,19 @@ def _mean(g: PyTree, weights: Array | None) -> PyTree:
 
 @statistic
 def dot(g: PyTree, v: PyTree) -> Array:
-    """`[B]`: ⟨gᵢ, v⟩ = Σ conj(gᵢ) v, for `v` like params."""
+    """Each gradient's inner product with one vector, ⟨gᵢ, v⟩ = Σ conj(gᵢ) v.
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        v: A tree like params.
+
+    Returns:
+        The products, `[B]`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.dot(g, jnp.array([1.0, 1.0])).tolist()
+        [7.0, 1.0]
+    """
     leaves, structure = flatten(g)
     return total(leaf.dot(x) for leaf, x in zip(leaves, like_params(v, leaves, structure), strict=True))

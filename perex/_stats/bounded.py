@@ -34,7 +34,7 @@ _zeroed = jax.jit(Factored.zeroed)
 
 def needs_check(leaf: Factored) -> bool:
     """Whether the leaf was clipped, and its scale would be rounded."""
-    return bool(leaf.deferred and leaf.deferred.scale is not None and leaf.rounding_unit and leaf.shape[0])
+    return bool(leaf.is_clipped and leaf.rounding_unit and leaf.shape[0])
 
 
 def sums(leaves: Sequence[Factored], weights: Array | None) -> list[Array]:

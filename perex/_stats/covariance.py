@@ -48,6 +48,7 @@ class CrossCovariance(Summary):
     left: PyTree
     right: PyTree
     centered: bool = static(default=True)
+    parts: Array | None = None  # [B], if examples are centred only among those with the same number
 
     @property
     def _other(self) -> PyTree:
@@ -66,7 +67,7 @@ class CrossCovariance(Summary):
     def _weights(self, x: Array) -> Array:
         """Centres one number for each example, if the matrix is centred."""
         valid = flatten_deferred(self.left)[0][0].valid
-        return centred(x, valid) if self.centered else keep(valid, x)
+        return centred(x, valid, self.parts) if self.centered else keep(valid, x)
 
     @statistic
     def mv(self, v: PyTree) -> PyTree:
@@ -226,6 +227,21 @@ _eigenvalues = statistic(without_rounding()(lambda matrix: matrix._span(*matrix.
 
 
 def covariance(g: PyTree, *, centered: bool = True) -> Covariance:
-    """The covariance of the gradients, as an operator. `centered=False` gives the empirical Fisher."""
+    """The covariance (1/B) Σᵢ (gᵢ − ḡ)(gᵢ − ḡ)ᴴ, as an operator.
+
+    See Dangel et al., "ViViT: Curvature Access Through the Generalized Gauss-Newton's Low-Rank Structure" (2022).
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        centered: False leaves ḡ out, which gives the empirical Fisher.
+
+    Returns:
+        The `Covariance`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> float(perex.stats.covariance(g).trace())
+        5.0
+    """
     flatten_deferred(g)
     return Covariance(g, None, centered)

@@ -11,6 +11,7 @@ from perex._chunks import chunk_size
 from perex._forms.base import higher
 from perex._forms.examples import map_examples
 from perex._forms.factored import Factored, scan_examples
+from perex._forms.mixture import mix, unmixed
 from perex._forms.sums import Terms
 from perex._forms.tiles import over_tiles
 from perex._numerics import PyTree, first_where, wide_dtype
@@ -48,7 +49,7 @@ def _by_rows(factored: list[tuple[Factored, Factored]], small: list[tuple[Factor
     return scan_examples(rows, (list(mine[: len(factored)]), flat[:1]), chunk_size(mine[0].shape[0], each, budget))[1]
 
 
-def _cost_of_entries(leaf: Factored) -> int:
+def cost_of_entries(leaf: Factored) -> int:
     """What multiplying a batch out takes, in multiply-adds."""
     writing = current().memory_cost * math.prod(leaf.leaf_shape)
     return leaf.shape[0] * (sum(term.multiply_adds for term in leaf.terms) + writing)
@@ -69,10 +70,37 @@ def _factors_win(a: Factored, b: Factored) -> bool:
     if (a.is_array and b.is_array) or not all(pairable(x, y) for x in a.terms for y in b.terms):
         return False
     pairs = a.shape[0] * b.shape[0]
-    by_entries = pairs * math.prod(a.leaf_shape) + _cost_of_entries(a) + (0 if b is a else _cost_of_entries(b))
+    by_entries = pairs * math.prod(a.leaf_shape) + cost_of_entries(a) + (0 if b is a else cost_of_entries(b))
+    return _cost_of_factors(a, b) < by_entries
+
+
+def _cost_of_factors(a: Factored, b: Factored) -> int:
     costs = [cost(x, y) for x in a.terms for y in b.terms]
     writing = _WRITES_FOR_EACH_PAIR * current().memory_cost
-    return pairs * sum(c.multiply_adds + writing * c.position_pairs for c in costs) < by_entries
+    return a.shape[0] * b.shape[0] * sum(c.multiply_adds + writing * c.position_pairs for c in costs)
+
+
+def is_cheaper_than(leaf: Factored, multiply_adds: int) -> bool:
+    """Whether the factors give the leaf's Gram matrix for less."""
+    return _factors_win(leaf, leaf) and _cost_of_factors(leaf, leaf) < multiply_adds
+
+
+def _of_mixtures(a: Factored, b: Factored) -> Array:
+    """From the Gram matrix of their members."""
+    (rows, row_weights), (columns, column_weights) = (unmixed(leaf) or (leaf, None) for leaf in (a, b))
+    found = gram_of_leaves([rows], [rows if b is a else columns])
+    found = found if row_weights is None else mix(row_weights.conj(), found)
+    return found if column_weights is None else mix(column_weights, found.T).T
+
+
+def _members_win(a: Factored, b: Factored) -> bool:
+    rows, columns = ((unmixed(leaf) or [leaf])[0] for leaf in (a, b))
+    is_mixed = rows is not a or columns is not b
+    return (
+        is_mixed
+        and _factors_win(rows, columns)
+        and _cost_of_factors(rows, columns) < cost_of_entries(a) + cost_of_entries(b)
+    )
 
 
 def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
@@ -82,7 +110,9 @@ def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
     for a, b in zip(leaves, others, strict=True):
         if not (a.terms and b.terms and all(shape)):
             continue
-        if _factors_win(a, b):
+        if _members_win(a, b):
+            parts.append(_of_mixtures(a, b))
+        elif _factors_win(a, b):
             factored.append((a, b))
         elif a.example_bytes <= max(SMALL_BYTES, _SMALL_BYTES_FOR_EACH_EXAMPLE * max(shape)):
             small.append((a, b))
@@ -93,7 +123,22 @@ def gram_of_leaves(leaves: list[Factored], others: list[Factored]) -> Array:
 
 @statistic
 def gram(g: PyTree, other: PyTree | None = None) -> Array:
-    """`[B, B']`: ⟨gᵢ, otherⱼ⟩, for two batches of the same parameters. `other` defaults to `g`."""
+    """The inner products ⟨gᵢ, otherⱼ⟩ of two batches of gradients.
+
+    See Pruthi et al., "Estimating Training Data Influence by Tracing Gradient Descent" (2020).
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        other: Gradients of the same parameters. By default, `g`.
+
+    Returns:
+        The matrix, `[B, B']`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.gram(g, g[:1]).tolist()
+        [[25.0], [3.0]]
+    """
     leaves, structure = flatten(g)
     if other is None:
         return gram_of_leaves(leaves, leaves)

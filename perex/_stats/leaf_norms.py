@@ -36,7 +36,9 @@ def uses_factors(terms: Terms) -> bool:
     pairs = overlapping(terms)
     if len(pairs) > _MOST_CROSS_TERMS * len(terms) or not all(pairable(a, b) for a, b in pairs):
         return False
-    return all(t.form.knows_norm and (t.multiplier is None or t.form.positions == 1) for t in terms)
+    return all(
+        t.form.knows_norm if t.multiplier is None else t.form.has_squares and t.form.positions == 1 for t in terms
+    )
 
 
 def may_cancel(leaf: Factored) -> bool:
@@ -63,8 +65,6 @@ def _mass(terms: Terms) -> Array:
 def _of_term(term: Term) -> tuple[Array, Array]:
     if term.multiplier is None:
         return term.form.squared_norm()
-    if not term.form.has_squares:
-        return abs2(term.block()).sum(), _mass((term,))
     value = term.squared().dot(jnp.ones(term.layout.shape, jnp.float32))
     return value, value
 
@@ -113,8 +113,8 @@ def _underflow(dtype: Any, terms: Terms) -> Array:
     """
 
     def of_term(term: Term) -> Array:
-        factors = [x for x in jax.tree.leaves(term) if jnp.issubdtype(x.dtype, jnp.inexact)]
-        largest = jnp.stack([jnp.abs(widen(x)).max(initial=0).astype(dtype) for x in factors]).max()
+        largest = term.form.largest().astype(dtype)
+        largest = largest if term.multiplier is None else jnp.maximum(largest, jnp.abs(term.multiplier).max())
         return largest * jnp.finfo(dtype).tiny * float(term.size)
 
     return total(map(of_term, terms))

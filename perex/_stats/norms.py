@@ -60,6 +60,8 @@ class _Totals:
         )
 
     def by_group(self, x: Array) -> Array:
+        if len(self.members) == len(x):
+            return x
         return jnp.where(self.members[..., None], x, 0).sum(1) if len(self.members) > 1 else x.sum(0, keepdims=True)
 
     def root(self, scaled_squares: Array, shrunk_squares: Array) -> Array:
@@ -172,6 +174,38 @@ def _recomputed(places: np.ndarray, as_summed: bool, found: Array, parts: list[F
 
 
 @statistic
+def leaf_norms(g: PyTree) -> PyTree:
+    """Each example's norm for each leaf by itself. It is quicker than a call of `norm` for each.
+
+    Args:
+        g: Per-example gradients.
+
+    Returns:
+        A tree with the parameters' structure, and leaves `[B]`.
+
+    Example:
+        >>> perex.stats.leaf_norms({"a": jnp.array([[3.0, 4.0]]), "b": jnp.array([-2.0])})
+        {'a': Array([5.], dtype=float32), 'b': Array([2.], dtype=float32)}
+    """
+    leaves, structure = flatten_deferred(g)
+    return structure.unflatten(measure([[leaf] for leaf in leaves]).value)
+
+
+@statistic
 def norm(g: PyTree) -> Array:
-    """`[B]`: the L2 norm of each example's gradient, over all leaves of `g`."""
+    """Each example's L2 norm over all leaves, ‖gᵢ‖.
+
+    See Li et al., "Large Language Models Can Be Strong Differentially Private Learners" (2022).
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+
+    Returns:
+        The norms, `[B]`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.norm(g).tolist()
+        [5.0, 1.0]
+    """
     return measure([flatten_deferred(g)[0]]).value[0]

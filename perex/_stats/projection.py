@@ -18,6 +18,7 @@ from perex._chunks import map_chunks
 from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
 from perex._forms.layout import Layout, Shape
+from perex._forms.mixture import mix, unmixed
 from perex._forms.term import Term
 from perex._numerics import PyTree, check_count, mix_bits, wide_dtype
 from perex._routines.products import like_factor, product
@@ -109,6 +110,9 @@ def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
     if not leaf.terms or not leaf.shape[0]:
         return jnp.zeros((leaf.shape[0], words * _WORD), wide_dtype(leaf.dtype))
 
+    if mixture := unmixed(leaf):
+        return mix(mixture[1], _of_leaf(mixture[0], salts, words))
+
     def project(term: Term, signs: Signs) -> Array:
         if _is_separable(term):
             return _of_term(term, signs)
@@ -144,9 +148,23 @@ _compiled = statistic(_project, "dim")
 
 
 def project(g: PyTree, key: Array, dim: int) -> Array:
-    """`[B, dim]`: a random projection that preserves inner products in expectation.
+    """A random projection P gᵢ / √dim, whose inner products are unbiased estimates of ⟨gᵢ, gⱼ⟩.
 
-    The same `key` gives the same projection for any batch of the same parameters.
+    Each row of P is a product of one vector of signs for each axis of a leaf. See Sun et al., "Tensor Random Projection
+    for Low Memory Dimension Reduction" (2021).
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        key: The same key gives the same projection for any batch of the same parameters.
+        dim: The length of the result.
+
+    Returns:
+        The projections, `[B, dim]`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.project(g, jax.random.key(0), 16).shape
+        (2, 16)
     """
     check_count("dim", dim, "Under jit, mark it static.")
     return _compiled(g, named(key, PROJECTION_KEY), dim=int(dim))

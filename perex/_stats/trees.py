@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from perex._display import path_name
+from perex._forms.clipped import is_clipped_sum
 from perex._forms.factored import Factored, guarded, is_factored
 from perex._forms.provenance import valid_of
 from perex._forms.sparse_rows import is_sparse
 from perex._graphs.staging import run_tuned
-from perex._mesh import with_automatic_axes
+from perex._mesh import is_stand_in, with_automatic_axes
 from perex._numerics import PyTree, is_key, usual_promotion
 from perex._tuning import is_pinned
 
@@ -35,9 +36,9 @@ def statistic(fun: F, *static: str) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         arrays = signature.bind(*args, **kwargs).arguments
         settings = {name: arrays.pop(name) for name in static}
-        if is_pinned():  # one statistic calls another
-            return jitted(**arrays, **settings)
         leaves, structure = jax.tree.flatten(arrays, is_leaf=is_factored)
+        if is_pinned() and all(x.canary is None for x in leaves if is_factored(x)):  # one statistic calls another
+            return jitted(**arrays, **settings)
         if jax.config.jax_debug_key_reuse:
             # Seals are no random keys, and a projection is meant to use one key again.
             leaves = jax.tree.map(lambda x: jax.random.clone(x) if is_key(x) else x, leaves)
@@ -70,11 +71,11 @@ def flatten(g: PyTree) -> tuple[list[Factored], Any]:
 
 def flatten_deferred(g: PyTree) -> tuple[list[Factored], Any]:
     """`flatten`, for a statistic that applies deferred masks and scales itself, or needs only shapes."""
-    found, structure = jax.tree.flatten_with_path(g, is_leaf=lambda x: is_factored(x) or is_sparse(x))
+    found, structure = jax.tree.flatten_with_path(g, is_leaf=lambda x: is_stand_in(x) or is_sparse(x))
     if not found:
         raise ValueError(f"The tree holds no gradients. {_SOURCE}")
     for path, x in found:
-        if is_sparse(x) or not np.shape(x):
+        if is_sparse(x) or is_clipped_sum(x) or not np.shape(x):
             raise ValueError(f"{path_name(path)} has no example axis. {_SOURCE}")
         if is_factored(x) and x.sealed.ndim != 1:
             raise ValueError("These gradients were stacked by vmap or scan. Apply the statistic inside it.")

@@ -101,10 +101,22 @@ def _careful_variances(leaves: list[Factored], shares: Array) -> list[Array]:
 
 
 def moments(g: PyTree, weights: Array | None = None) -> Moments | WeightedMoments:
-    """The count, mean and variance of the gradients that are not masked.
+    """The count, the mean ḡ and the variance (1/B) Σᵢ |gᵢ − ḡ|² of the gradients that are not masked.
 
-    With `weights`, `[B]`, the result is `WeightedMoments`. For a loss that is a mean over tokens, each example's number
-    of tokens gives the mean that `jax.grad` does.
+    See Dangel et al., "BackPACK: Packing More into Backprop" (2020).
+
+    Args:
+        g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
+        weights: `[B]`, not negative. For a loss that is a mean over tokens, each example's number of tokens gives the
+            mean that `jax.grad` does.
+
+    Returns:
+        `Moments`, or with weights, `WeightedMoments`.
+
+    Example:
+        >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.stats.moments(g).variance.tolist()
+        [1.0, 4.0]
     """
     check_weights(weights)
     return plain.moments(g) if weights is None else _weighted_moments(g, weights)

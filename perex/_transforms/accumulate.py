@@ -94,19 +94,22 @@ def accumulate(
     progress: bool = True,
     **kwargs: Any,
 ) -> PyTree:
-    """Runs `fn(params, *batch)` over `batches`, and returns what one huge batch would give.
+    """Runs `fn(params, *batch)` over a data set, and returns what one huge batch would give.
 
-    `fn` is compiled once: a batch of another size is padded and masked. Sums, means and moments take
-    constant memory, and per-example results are concatenated.
+    `fn` is compiled once: a batch of another size is padded and masked. Sums, means and moments take constant memory,
+    and per-example results are concatenated.
 
     Args:
         fn: A function returned by a transform, jitted or not.
+        params: Its first argument.
         batches: Any iterable. A tuple or list is several arguments; anything else is one.
-        combine: How to combine the results of a function of your own, which must take
-            `example_mask=`: `"sum"`, `"mean"`, `"moments"` or `"concatenate"`.
+        combine: How to combine the results of a function of your own, which must take `example_mask=`.
         progress: Whether to show a progress bar.
-        **kwargs: Passed to `fn`. Random keys among them are folded with each batch's number, apart from
-            one for `perex.stats.project`.
+        **kwargs: Passed to `fn`. Random keys among them are folded with each batch's number, apart from one for a
+            projection.
+
+    Returns:
+        The result of `fn` for all the examples.
 
     Example:
         >>> batches = [jnp.array([1.0, 2.0]), jnp.array([6.0])]

@@ -139,9 +139,17 @@ def _sparse(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
 def explain(
     fun: Function, argnums: Any = 0, has_aux: bool = False, *, sparse: bool = False, **options: Unpack[Options]
 ) -> Function:
-    """An `Explanation`: each parameter's form, method and cost, and the reason for any dense one.
+    """Reports each parameter's form, method and cost, and the reason for any dense one. It computes nothing.
 
-    It only traces `fun`, and computes nothing. `sparse=True` explains `sparse_grad` instead.
+    Args:
+        fun: The batched loss.
+        sparse: True explains `sparse_grad` rather than the per-example transforms.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function with the arguments of `fun`, which gives the `Explanation`.
 
     Example:
         >>> loss = lambda p, ids: jnp.tanh(p["table"][ids] @ p["w"]).sum()

@@ -46,8 +46,8 @@ def of_likelihood(how: Convention, job: Job, roots: FisherRoots) -> Function:
     engine = Engine(how, job)
 
     def transformed(*args: Any, sample_key: Array | None = None, **kwargs: Any) -> Any:
-        result, _, aux = engine(args, kwargs, key=roots.checked_key(sample_key))
-        return (result, aux) if how.has_aux else result
+        found = engine(args, kwargs, key=roots.checked_key(sample_key))
+        return (found.result, found.aux) if how.has_aux else found.result
 
     return named_after(how.fun, transformed, job.combiner.with_aux() if how.has_aux else job.combiner)
 
@@ -61,14 +61,22 @@ def fisher_diag(
     samples: int | None = None,
     **options: Unpack[Options],
 ) -> Function:
-    """The diagonal of the Fisher information: the mean over examples of E_y |∇ log p(y | x)|², like params.
+    """The diagonal of the Fisher information, (1/B) Σᵢ E |∇ log p(y | xᵢ)|², with y drawn from the model.
+
+    See Martens, "New Insights and Perspectives on the Natural Gradient Method" (2020).
 
     Args:
         apply: `apply(params, x)` returns logits or means, `[B, ...]`.
-        likelihood: `"categorical"` (classes on the last axis; other axes are independent positions),
-            `"bernoulli"`, or `"gaussian"` with unit variance.
-        samples: None is exact, with a backward pass for each of an example's outputs, up to 16,384.
-            Otherwise this many labels are drawn for each example; pass `sample_key=` to the result.
+        likelihood: `"categorical"`, with classes on the last axis and independent positions on any others;
+            `"bernoulli"`; or `"gaussian"`, with unit variance.
+        samples: None is exact, with a backward pass for each of an example's outputs, up to 16,384. Otherwise this many
+            labels are drawn for each example, and the returned function needs `sample_key=`.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives a tree like params.
 
     Example:
         >>> fisher = perex.fisher_diag(lambda w, x: x @ w, "gaussian")

@@ -20,22 +20,28 @@ _NORMS = Job(OfTree(norms.norm), storage=Storage(layer_norms=layer_norms))
 
 
 def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
-    """Every example's gradient, as arrays with leaves `[B, *leaf.shape]`.
+    """Every example's gradient, gᵢ = ∇ fun(params, batch[i : i + 1]), as arrays.
 
-    Example i's gradient is that of `fun` on the batch that holds example i alone. Every transform
-    takes the arguments below, and returns a function that also takes `example_mask=`, `[B]` booleans.
+    Every transform takes the arguments below, and the function that it returns also takes `example_mask=`, `[B]`
+    booleans. See Goodfellow, "Efficient Per-Example Gradient Computations" (2015).
 
     Args:
         fun: The batched loss. It returns a scalar, or one loss for each example.
         argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
-        has_aux: Whether `fun` returns `(loss, aux)`. The result is then `(result, aux)`, with a
-            leading axis B on each leaf of `aux`.
-        batch_argnums: The arguments to split along axis 0. By default, all other positional ones.
-        keep_batch_dim: False if `fun` is written for one example with no batch axis.
-        microbatch_size: How many examples to run at a time. By default perex chooses.
-        axis_name: A name for the batch axis, for collectives inside `fun`.
-        assume_independent: True vouches that the calls which perex cannot see into, such as a Pallas kernel or a
-            callback, keep the examples apart. Mixing that it can see is still refused.
+        has_aux: Whether `fun` returns `(loss, aux)`. The result is then `(result, aux)`, with a leading axis B on each
+            leaf of `aux`.
+        **options: The keywords below.
+
+    Keyword Args:
+        batch_argnums (int | Sequence[int]): The arguments to split along axis 0. By default, all other positional ones.
+        keep_batch_dim (bool): False if `fun` is written for one example with no batch axis.
+        microbatch_size (int): How many examples to run at a time. By default perex chooses.
+        axis_name (Hashable): A name for the batch axis, for collectives inside `fun`.
+        assume_independent (bool): True vouches that the calls which perex cannot see into, such as a Pallas kernel or a
+        callback, keep the examples apart. Mixing that it can see is still refused.
+
+    Returns:
+        A function with the arguments of `fun`. It gives a tree like params, with leaves `[B, *leaf.shape]`.
 
     Example:
         >>> loss = lambda w, x: (x @ w).mean()
@@ -48,12 +54,40 @@ def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **o
 def per_example_value_and_grad(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
-    """`(losses[B], grads)`; with `has_aux`, `((losses, aux), grads)` as in `jax.value_and_grad`."""
+    """Every example's loss and gradient, (ℓᵢ, gᵢ), as `per_example_grad` computes them.
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives `(losses[B], grads)`, or with `has_aux`, `((losses, aux), grads)`.
+
+    Example:
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> [part.tolist() for part in perex.per_example_value_and_grad(loss)(w, x)]
+        [[7.0, 1.0], [[3.0, 4.0], [1.0, 0.0]]]
+    """
     return transform(Convention(fun, argnums, has_aux, **options), _ARRAYS, with_values=True)
 
 
 def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
-    """Every example's gradient, with compact `Factored` leaves, for `perex.stats` and `perex.optim`.
+    """Every example's gradient, kept as its factors: gᵢ = Σₜ activationᵢₜ ⊗ cotangentᵢₜ.
+
+    The result holds the factors of the whole batch. To work in the memory of a microbatch, use `grad_stats`. See
+    Goodfellow, "Efficient Per-Example Gradient Computations" (2015).
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives a tree like params with `Factored` leaves, for `perex.stats` and `perex.optim`.
 
     Example:
         >>> loss = lambda w, x: jnp.tanh(x @ w).mean()
@@ -66,14 +100,43 @@ def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **opti
 def factored_value_and_grad(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
-    """`(losses[B], factored grads)`; with `has_aux`, `((losses, aux), grads)`."""
+    """Every example's loss and gradient, (ℓᵢ, gᵢ), as `factored_grad` computes them.
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives `(losses[B], grads)`, or with `has_aux`, `((losses, aux), grads)`.
+
+    Example:
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> losses, grads = perex.factored_value_and_grad(loss)(w, x)
+        >>> losses.tolist(), perex.stats.norm(grads).tolist()
+        ([7.0, 1.0], [5.0, 1.0])
+    """
     return transform(Convention(fun, argnums, has_aux, **options), FACTORS, then=guarded, with_values=True)
 
 
 def per_example_grad_norm(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
-    """`[B]`: the L2 norm of each example's gradient, over all parameters.
+    """The L2 norm of each example's gradient over all parameters, ‖gᵢ‖.
+
+    A weight's part comes from its factors, as Σₜₛ ⟨aₜ, aₛ⟩ ⟨cₜ, cₛ⟩. See Li et al., "Large Language Models Can Be
+    Strong Differentially Private Learners" (2022).
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the norms, `[B]`.
 
     Example:
         >>> loss = lambda w, x: (x @ w).mean()
@@ -86,10 +149,20 @@ def per_example_grad_norm(
 def clipped_grad(
     fun: Function, argnums: Any = 0, has_aux: bool = False, *, max_norm: PyTree, **options: Unpack[Options]
 ) -> Function:
-    """Σᵢ gᵢ · min(1, max_norm / ‖gᵢ‖), like params, in float32 or wider. It is not divided by B.
+    """The sum of the clipped gradients, Σᵢ gᵢ · min(1, max_norm / ‖gᵢ‖). It is not divided by B.
 
-    A pytree prefix as `max_norm` clips each group by itself. An example whose gradient is not finite
-    adds nothing.
+    An example whose gradient is not finite adds nothing. For `optim.private`, use `clipped_sum`. See Abadi et al.,
+    "Deep Learning with Differential Privacy" (2016).
+
+    Args:
+        fun: The batched loss.
+        max_norm: A number, or a pytree prefix of the parameters to clip each group by itself.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the sum, like params, in float32 or wider.
 
     Example:
         >>> loss = lambda w, x: (x @ w).mean()

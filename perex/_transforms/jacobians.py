@@ -46,8 +46,8 @@ def _jacobians(batch: Microbatch) -> PyTree:
     return batch.fill(arrays)
 
 
-def _check_holomorphic(packing: Packing, dtypes: list[Any], holomorphic: bool) -> None:
-    are_complex = [jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes]
+def _check_holomorphic(packing: Packing, dtypes: PyTree, holomorphic: bool) -> None:
+    are_complex = [jnp.issubdtype(dtype, jnp.complexfloating) for dtype in jax.tree.leaves(dtypes)]
     if holomorphic and not all(are_complex):
         raise TypeError("holomorphic=True needs complex parameters. For real ones, leave it out.")
     if any(packing.is_complex) and any(are_complex):
@@ -60,10 +60,20 @@ def _check_holomorphic(packing: Packing, dtypes: list[Any], holomorphic: bool) -
 def jacobian(
     fun: Function, argnums: Any = 0, has_aux: bool = False, *, holomorphic: bool = False, **options: Unpack[Options]
 ) -> Function:
-    """For `fun` returning `[B, *out]`: each example's Jacobian, with leaves `[B, *out, *leaf.shape]`.
+    """Each example's Jacobian, ∂ fun(params, xᵢ) / ∂ params.
 
-    Forward mode is used when an example has more outputs than inputs, and reverse mode otherwise.
-    For the Jacobian by the inputs, name them in both `argnums` and `batch_argnums`.
+    It uses forward mode when an example has more outputs than inputs, and reverse mode otherwise. For the Jacobian by
+    the inputs, name them in both `argnums` and `batch_argnums`.
+
+    Args:
+        fun: Returns an array `[B, *out]`, real or complex, or a pytree of such arrays.
+        holomorphic: True promises that complex outputs are holomorphic in complex parameters.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives, for each output, a tree like params with leaves `[B, *out, *leaf.shape]`.
 
     Example:
         >>> perex.jacobian(lambda w, x: x @ w)(jnp.ones((4, 3)), jnp.ones((8, 4))).shape
@@ -73,9 +83,9 @@ def jacobian(
     engine = Engine(packed(Convention(fun, argnums, has_aux, **options), holomorphic), job)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        result, _, (packing, aux) = engine(args, kwargs)
-        leaves, structure = jax.tree.flatten(result)
-        _check_holomorphic(packing, [x.dtype for x in leaves], holomorphic)
+        found = engine(args, kwargs)
+        (packing, aux), (leaves, structure) = found.aux, jax.tree.flatten(found.result)
+        _check_holomorphic(packing, found.facts.dtypes, holomorphic)
         by_output = zip(*(packing.unpacked(x, 1) for x in leaves), strict=True)
         result = packing.structure.unflatten(jax.tree.unflatten(structure, arrays) for arrays in by_output)
         return (result, aux) if has_aux else result
@@ -137,10 +147,21 @@ def ntk(
     holomorphic: bool = False,
     **options: Unpack[Options],
 ) -> Function:
-    """For `fun` returning `[B, *out]`: the kernel ⟨∇fᵢₒ, ∇fⱼₚ⟩, as `[B, B, *out, *out]`.
+    """The neural tangent kernel, ⟨∇fᵢₒ, ∇fⱼₚ⟩ for examples i, j and outputs o, p.
 
-    `trace=True` sums over o = p, and gives `[B, B]`. For the kernel between two batches, call the
-    result with `other=`: the second batch, or a tuple of its arguments if there are several.
+    See Jacot et al., "Neural Tangent Kernel: Convergence and Generalization in Neural Networks" (2018).
+
+    Args:
+        fun: Returns an array `[B, *out]`, real or complex, or a pytree of such arrays.
+        trace: Whether to sum over o = p. The whole batch then runs at once, one output at a time.
+        holomorphic: True promises that complex outputs are holomorphic in complex parameters.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives `[B, B, *out, *out]` for each pair of outputs, or with `trace`, one array `[B, B]`. For
+        the kernel between two batches, call it with `other=`, which is the second batch or a tuple of its arguments.
 
     Example:
         >>> kernel = perex.ntk(lambda w, x: x @ w, trace=True)
@@ -153,19 +174,18 @@ def ntk(
 
     def transformed(*args: Any, other: Any = None, **kwargs: Any) -> Any:
         instead = (lambda bound: bound) if trace else None
-        first, _, (packing, aux) = engine(args, kwargs, instead=instead)
-        second = None
+        found = engine(args, kwargs, instead=instead)
+        first, second, (packing, aux) = found.result, None, found.aux
+        _check_holomorphic(packing, found.facts.dtypes, holomorphic)
         if other is not None:
             kwargs.pop("example_mask", None)
-            second, _, (other_packing, _) = engine(how.with_batch(args, other), kwargs, instead=instead)
+            found = engine(how.with_batch(args, other), kwargs, instead=instead)
+            second, (other_packing, _) = found.result, found.aux
             if other_packing != packing:
                 raise ValueError(
                     f"The two batches give outputs of shapes {packing.shapes} and {other_packing.shapes} for each "
                     "example; all but the first axis must agree."
                 )
-        _check_holomorphic(
-            packing, [x.dtype for x in (first.plan.trace.types.gradients if trace else first)], holomorphic
-        )
         kernel = _trace_of(first, second, packing) if trace else _in_blocks(_kernel(first, second), packing)
         return (kernel, aux) if has_aux else kernel
 

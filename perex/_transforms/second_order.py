@@ -17,7 +17,19 @@ from perex._transforms.gradients import Function
 
 
 def grad_moments(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
-    """The `Moments` of the gradients: count, mean, variance, second moment and noise scale.
+    """The mean ḡ and the variance (1/B) Σᵢ |gᵢ − ḡ|² of the gradients, entry by entry.
+
+    For the noise scale that follows from them, see McCandlish et al., "An Empirical Model of Large-Batch Training"
+    (2018).
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the `Moments`.
 
     Example:
         >>> m = perex.grad_moments(lambda w, x: (w * x).mean())(0.0, jnp.array([1.0, 3.0]))
@@ -34,19 +46,77 @@ def _mean_of_squares(batch: Microbatch) -> PyTree:
 def empirical_fisher_diag(
     fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]
 ) -> Function:
-    """(1/B) Σᵢ |gᵢ|², entry by entry, like params."""
+    """The mean of the squared gradients, (1/B) Σᵢ |gᵢ|², entry by entry.
+
+    For how it differs from `fisher_diag`, see Kunstner et al., "Limitations of the Empirical Fisher Approximation for
+    Natural Gradient Descent" (2019).
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives a tree like params.
+
+    Example:
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.empirical_fisher_diag(loss)(w, x).tolist()
+        [5.0, 8.0]
+    """
     return transform(Convention(fun, argnums, has_aux, **options), Job(_mean_of_squares, MEAN))
 
 
 def grad_gram(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
-    """`[B, B]`: ⟨gᵢ, gⱼ⟩. Between two batches, use `perex.stats.gram`."""
+    """The inner products of all pairs of gradients, ⟨gᵢ, gⱼ⟩.
+
+    Between two batches, use `perex.stats.gram`. For their use as influence, see Pruthi et al., "Estimating Training
+    Data Influence by Tracing Gradient Descent" (2020).
+
+    Args:
+        fun: The batched loss.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the matrix, `[B, B]`.
+
+    Example:
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.grad_gram(loss)(w, x).tolist()
+        [[25.0, 3.0], [3.0, 1.0]]
+    """
     return transform(Convention(fun, argnums, has_aux, **options), FACTORS, then=gram)
 
 
 def grad_covariance(
     fun: Function, argnums: Any = 0, has_aux: bool = False, *, centered: bool = True, **options: Unpack[Options]
 ) -> Function:
-    """The `Covariance` (1/B) Σᵢ (gᵢ − ḡ)(gᵢ − ḡ)ᴴ, as an operator. `centered=False` is the empirical Fisher."""
+    """The covariance of the gradients, (1/B) Σᵢ (gᵢ − ḡ)(gᵢ − ḡ)ᴴ, as an operator.
+
+    It solves and finds eigenvectors in the B × B space, as in Dangel et al., "ViViT: Curvature Access Through the
+    Generalized Gauss-Newton's Low-Rank Structure" (2022).
+
+    Args:
+        fun: The batched loss.
+        centered: False leaves ḡ out, which gives the empirical Fisher.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the `Covariance`.
+
+    Example:
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> perex.grad_covariance(loss)(w, x).dense().tolist()
+        [[1.0, 2.0], [2.0, 4.0]]
+    """
     return transform(Convention(fun, argnums, has_aux, **options), FACTORS, then=partial(covariance, centered=centered))
 
 
@@ -60,10 +130,25 @@ def grad_cross_covariance(
     centered: bool = True,
     **options: Unpack[Options],
 ) -> Function:
-    """The `CrossCovariance` (1/B) Σᵢ (∇fᵢ − mean)(∇gᵢ − mean)ᴴ of two losses of the same arguments.
+    """The cross-covariance of the gradients of two losses, (1/B) Σᵢ (∇fᵢ − mean)(∇gᵢ − mean)ᴴ, as an operator.
 
-    `f` is differentiated by `argnums`, and `g` by `g_argnums`, which defaults to the same. The batch
-    is by default every positional argument that neither names. With `has_aux`, the aux is a pair.
+    Args:
+        f: A batched loss.
+        g: Another, of the same arguments.
+        argnums: What to differentiate `f` by.
+        has_aux: Whether both return `(loss, aux)`. The result's aux is then a pair.
+        g_argnums: What to differentiate `g` by, if not `argnums`. The batch is by default what neither names.
+        centered: False leaves the means out.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the `CrossCovariance`.
+
+    Example:
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> float(perex.grad_cross_covariance(loss, lambda w, x: -loss(w, x))(w, x).trace())
+        -5.0
     """
     both = argnums, argnums if g_argnums is None else g_argnums
     engines = [
@@ -72,8 +157,8 @@ def grad_cross_covariance(
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
         named = {position(entry, len(args), "argnums") for nums in both for entry in as_tuple(nums)}
-        (left, _, f_aux), (right, _, g_aux) = (engine(args, kwargs, unbatched=named) for engine in engines)
-        result = CrossCovariance(left, right, centered)
-        return (result, (f_aux, g_aux)) if has_aux else result
+        left, right = (engine(args, kwargs, unbatched=named) for engine in engines)
+        result = CrossCovariance(left.result, right.result, centered)
+        return (result, (left.aux, right.aux)) if has_aux else result
 
     return named_after(f, transformed)

@@ -63,7 +63,21 @@ def rows_or_array(terms: Terms, like: Any) -> Array | SparseRows:
 
 
 def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Function:
-    """`jax.value_and_grad`, with `SparseRows` for each leaf that is read only through lookups."""
+    """`jax.value_and_grad`, with the gradients of `sparse_grad`.
+
+    Args:
+        fun: Any loss that `jax.grad` takes, including one that mixes examples.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Returns:
+        A function that gives `(loss, grads)`, or with `has_aux`, `((loss, aux), grads)`.
+
+    Example:
+        >>> value, g = perex.sparse_value_and_grad(lambda t, ids: t[ids].sum())(jnp.ones((9, 2)), jnp.array([7]))
+        >>> float(value), g.ids.tolist()
+        (2.0, [7])
+    """
     how = Convention(fun, argnums, has_aux)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
@@ -85,10 +99,17 @@ def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False
 
 
 def sparse_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Function:
-    """`jax.grad`, with `SparseRows` for each leaf that is read only through lookups.
+    """The gradient of the whole batch, ∇ fun, in which a table keeps only the rows that were looked up.
 
-    It takes any loss that `jax.grad` does. Pair it with `perex.optim.lazy`, and see
-    `explain(fun, sparse=True)` for why a table came back as an array.
+    Pair it with `perex.optim.lazy`. `explain(fun, sparse=True)` says why a table came back as an array.
+
+    Args:
+        fun: Any loss that `jax.grad` takes, including one that mixes examples.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Returns:
+        A function that gives a tree like params, with `SparseRows` for each leaf that is read only through lookups.
 
     Example:
         >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(jnp.ones((1000, 2)), jnp.array([7, 3, 7]))

@@ -31,17 +31,17 @@ def _tensor_cores():
     """An H100 takes float32 as TF32, in either way, and its sums come out short: 1e-4 for 16,384 terms of TF32."""
     exact = products._native
 
-    def native(spec, a, b, precision, stored):
+    def native(multiply, a, b, precision, stored):
+        (spec,) = multiply.args  # of the einsum
         if precision == lax.Precision.HIGHEST and not products.is_half(a.dtype):
-            return exact(spec, a, b, precision, stored)
+            return exact(multiply, a, b, precision, stored)
         inputs, _, output = spec.partition("->")
         sizes = dict(zip(reversed(inputs.split(",")[1]), reversed(b.shape), strict=False))
         length = np.prod([n for letter, n in sizes.items() if letter not in output])
-        to_tf32 = (
-            truncated if spec == "ktx,ksx->kts" else to_nearest
-        )  # the worst: norms come out small, and sums do not
+        # The worst case: norms come out small, and sums do not.
+        to_tf32 = truncated if spec == "ktx,ksx->kts" else to_nearest
         a, b = (to_tf32(x) if x.dtype == jnp.float32 else x for x in (a, b))
-        found = exact(spec, a, b, precision, stored)
+        found = exact(multiply, a, b, precision, stored)
         return (found * np.float32(1 - length * a.dtype.itemsize * 1e-4 / 65536)).astype(found.dtype)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -285,14 +285,6 @@ def test_experts():
     check(loss, normal(5, 16, 12) / 4, X[:, 0], integers(5, 4), form="rows")
 
 
-def test_experts_by_a_ragged_dot():
-    def loss(w, x, experts):
-        order = jnp.argsort(experts.ravel())
-        return score(lax.ragged_dot(x.reshape(-1, 16)[order], w, jnp.bincount(experts.ravel(), length=3).astype("i4")))
-
-    check(loss, normal(3, 16, 12) / 4, X, integers(3, 4, 2), form="dense", everything=False)
-
-
 def test_repeats_of_one_id_add_before_they_are_squared():
     close(
         perex.per_example_grad_norm(lambda e, i: e[i].sum())(jnp.ones((99, 1)), np.full((2, 16), 5)), np.full(2, 16.0)
@@ -313,7 +305,6 @@ def test_a_label_lookup_is_not_taken_for_the_gradient_of_the_last_weight():
     ("use", "primitive"),
     [
         (lambda w, x: x @ jnp.cumsum(w, 0), "cumsum"),
-        (lambda w, x: lax.cond(w[0, 0] > -9, lambda: x @ w, lambda: x[..., :12]), "cond"),
         (lambda w, x: x @ jnp.fft.fft(w).real, "fft"),
     ],
 )
@@ -323,7 +314,7 @@ def test_anything_else_is_dense_for_that_leaf_alone(use, primitive):
     check(loss, params, X, form={"plain": "outer"}, everything=False)
     row = perex.explain(loss)(params, X)["odd"]
     assert "dense" in row.form
-    assert f"`{primitive}` at test_forms.py:" in row.reason
+    assert f"`{primitive}` at test_rules.py:" in row.reason
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (1, 5)])

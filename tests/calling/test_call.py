@@ -141,7 +141,7 @@ def test_each_example_gets_its_own_key(make, size):
 @pytest.mark.parametrize("keep_batch_dim", [True, False])
 def test_a_closed_over_key_is_refused(keep_batch_dim):
     key = jax.random.key(0)
-    with pytest.raises(ValueError, match=r"test_calling.py.*share one dropout mask.*key="):
+    with pytest.raises(ValueError, match=r"test_call.py.*share one dropout mask.*key="):
         perex.per_example_grad(lambda w, x: dropped(w, x, key), keep_batch_dim=keep_batch_dim)(P["w"], X)
 
 

@@ -1,4 +1,4 @@
-"""The optimizers that take per-example gradients."""
+"""DP-SGD."""
 
 import jax
 import jax.numpy as jnp
@@ -123,46 +123,6 @@ def test_train_state_nnx_and_resuming_agree(name, tmp_path):
     for run in (update, *[nnx.jit(update)] * 2):
         run(model, optimizer)
     close(nnx.state(model), end.params, 1e-4)
-
-
-def test_moments_go_through_a_checkpoint(tmp_path):
-    moments = perex.grad_moments(loss)(P, X)
-    with ocp.StandardCheckpointer() as saver:
-        saver.save(tmp_path / "moments", moments)
-        saver.wait_until_finished()
-        restored = saver.restore(tmp_path / "moments", jax.tree.map(jnp.zeros_like, moments))
-    assert restored.noise_scale == moments.noise_scale
-
-
-@pytest.mark.parametrize("centered", [False, True])
-def test_natural_gradient(centered):
-    tx, g = perex.optim.natural_gradient(optax.constant_schedule(0.1), centered=centered), G - centered * G.mean(0)
-    expected = np.linalg.solve(g.T @ g / 8 + 0.1 * np.eye(72), G.mean(0))
-    close(tx.update(perex.factored_grad(loss)(P, X), tx.init(P))[0], expected)
-
-
-def test_stochastic_reconfiguration(x64):
-    w, spins, energies = normal(6, 4, dtype="c16") / 4, np.sign(normal(10, 6)), normal(10, dtype="c16")
-    log_psi = lambda w, s: jnp.log(jnp.cosh(s @ w)).sum()
-    o = matrix(loop(None, w, spins, derivative=jax.grad(log_psi, holomorphic=True)))
-    o = o - o.mean(0)
-    expected = np.linalg.solve(o.conj().T @ o / 10 + 1e-3 * np.eye(24), o.conj().T @ energies / 10)
-    tx = optax.chain(perex.optim.natural_gradient(1e-3, centered=True), optax.identity())
-    grads = perex.factored_grad(lambda w, s: log_psi(w, s).real)(w, spins)
-    close(tx.update(grads, tx.init(w), weights=energies.conj())[0].conj(), expected, 1e-10)
-
-
-def test_with_moments_keeps_running_statistics():
-    tx = perex.optim.with_moments(optax.sgd(1.0), decay=0.5)
-    state = tx.init(P)
-    for x in (X[:1], X[:4], X[4:]):  # one example says nothing of the variance
-        step, state = tx.update(perex.factored_grad(loss)(P, x), state)
-    blend = lambda f: (f(G[:4]) + 2 * f(G[4:])) / 3
-    noise = blend(lambda g: g.var(0, ddof=1).sum())
-    close(step, -G[4:].mean(0))
-    close(state.variance, blend(lambda g: g.var(0)))
-    close(state.snr, blend(lambda g: g.mean(0)) ** 2 / blend(lambda g: g.var(0)))
-    close(state.noise_scale, noise / (blend(lambda g: (g.mean(0) ** 2).sum()) - noise / 4), 1e-4)
 
 
 @pytest.mark.parametrize(
