@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from perex._display import path_keys
@@ -87,6 +88,22 @@ def _spec_for(
     taken = set(jax.tree.leaves(along_batch))
     rest = [entry if taken.isdisjoint(jax.tree.leaves(entry)) else None for entry in best.spec]
     return PartitionSpec(along_batch, *[None] * (len(shape) - len(best.shape) - 1), *rest)
+
+
+def sharded_like(params: PyTree, result: PyTree) -> PyTree:
+    """On automatic mesh axes, asks XLA to shard each array of `result` like the parameter of its name and shape."""
+    named = [(path_keys(path), x) for path, x in jax.tree.leaves_with_path(params) if isinstance(x, jax.Array)]
+    meshes = [jax.typeof(x).sharding.mesh for _, x in named]
+    if not any(mesh.size > 1 and mesh.are_all_axes_auto for mesh in meshes):
+        return result
+
+    def place(path: Any, x: Any) -> Any:
+        keys = path_keys(path)
+        alike = (p for name, p in named if keys[len(keys) - len(name) :] == name and p.shape == x.shape)
+        param = None if is_stand_in(x) else next(alike, None)
+        return x if param is None else shard_alike(x, jax.lax.stop_gradient(param))[0]
+
+    return jax.tree.map_with_path(place, result, is_leaf=is_stand_in)
 
 
 def with_automatic_axes(fun: Callable[P, T], like: PyTree = None) -> Callable[P, T]:

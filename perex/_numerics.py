@@ -100,7 +100,9 @@ def centred(x: Array, mask: Array, parts: Array | None = None) -> Array:
 
 def first_where(mask: Array, x: Array) -> Array:
     """`x[argmax(mask)]`, by a sum, which needs no gather from a sharded `x`."""
-    return keep(mask & (jnp.cumsum(mask) == 1), x).sum(0).astype(x.dtype)
+    places = jnp.arange(mask.shape[0])
+    is_first = places == jnp.where(mask, places, jnp.iinfo(places.dtype).max).min()
+    return keep(is_first, x).sum(0).astype(x.dtype)
 
 
 def mix_bits(x: Array) -> Array:

@@ -15,7 +15,7 @@ from perex._numerics import check_count
 
 Platform = Literal["cpu", "gpu", "tpu"]
 
-# The versions on which tests/gpu compiles the Hopper kernel. Pallas changes between releases.
+# The versions on which `make test-h100` compiles the Hopper kernel. Pallas changes between releases.
 KERNEL_JAX_VERSIONS = ("0.11.2", "0.12.1", "0.12.2")
 
 
@@ -52,6 +52,8 @@ class Tuning:
     kernel: bool = False
     # How many devices share the call's arrays.
     devices: int = 1
+    # Whether their mesh has an axis to spare beside that of the batch, over which weights may be sharded.
+    shards_weights: bool = False
 
 
 CPU = Tuning(
@@ -106,6 +108,7 @@ class Site(NamedTuple):
     platform: str
     device: Any  # one of its devices, or None if this process has none
     devices: int
+    mesh_axes: int = 1  # those with more than one device
 
 
 # Both are part of the key of every JAX cache.
@@ -176,7 +179,7 @@ def without_rounding() -> Iterator[None]:
 @functools.cache
 def tuning_for(site: Site, request: Request) -> Tuning:
     platform = request.platform or site.platform
-    choices = replace(_BY_PLATFORM.get(platform, GPU), devices=site.devices)
+    choices = replace(_BY_PLATFORM.get(platform, GPU), devices=site.devices, shards_weights=site.mesh_axes > 1)
     if site.device is not None and platform == site.platform != "cpu":
         if limit := _memory_limit(site.device):
             choices = _on_card(choices, limit)
@@ -206,12 +209,14 @@ def site_of(arrays: Iterable[Any]) -> Site:
             placed.append(x.sharding)
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is not None:
-        devices = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-        return site_on(mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend(), devices)
+        sizes = [size for name, size in mesh.shape.items() if name not in mesh.manual_axes and size > 1]
+        platform = mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend()
+        return site_on(platform, math.prod(sizes))._replace(mesh_axes=len(sizes))
     if placed:
         widest = max(placed, key=lambda sharding: sharding.num_devices)
         device: Any = min(widest.addressable_devices, key=lambda device: device.id)
-        return Site(device.platform, device, widest.num_devices)
+        sizes = list(widest.mesh.shape.values()) if isinstance(widest, jax.NamedSharding) else []
+        return Site(device.platform, device, widest.num_devices, sum(size > 1 for size in sizes))
     default = jax.config.jax_default_device
     return site_on(getattr(default, "platform", default) or jax.default_backend(), 1)
 

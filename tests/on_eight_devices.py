@@ -66,6 +66,14 @@ def expected():
 
 
 @pytest.mark.parametrize("job", JOBS)
+def test_nor_are_the_gradients_of_long_sequences(job):
+    """Their factors would be larger than they are."""
+    mesh, params, _ = placed("data and model")
+    x = jax.device_put(normal(16, 128, 128), NamedSharding(mesh, P("data")))
+    assert not moved(compiled(JOBS[job](model(lambda h: h)), params, x))
+
+
+@pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_nothing_but_weights_is_gathered(layout, job, expected):
     mesh, params, x = placed(layout)
@@ -77,7 +85,8 @@ def test_nothing_but_weights_is_gathered(layout, job, expected):
     weights = {("all-gather", n) for n in (2 * 128 * 256, 128 * 256, 256)}
     assert set(moved(program)) <= (weights if layout == "fsdp" else set())
     assert work(program) < {"clip": 1.6, "moments": 2}[job] * work(plain)
-    assert scratch(program) < {"clip": 3, "moments": 5}[job] * scratch(plain)
+    # Moments multiply out a device's own examples. All 64 gradients would take 34 MB.
+    assert scratch(program) < (3 * scratch(plain) if job == "clip" else 16e6)
 
 
 def ways(mesh):
@@ -145,6 +154,6 @@ def test_on_explicit_axes_each_result_is_sharded_like_its_own_parameter():
     with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))):
         p = jax.device_put({"a": normal(16, 16), "b": normal(16, 16, seed=1)}, {"a": P(None, "model"), "b": P("model")})
         like_params, grads, norms = results(p, jax.device_put(normal(16, 16), P("data")))
-    for tree in like_params:
-        assert jax.tree.map(jax.typeof, tree) == jax.tree.map(jax.typeof, p)
+    types = [jax.tree.map(jax.typeof, tree) for tree in like_params]
+    assert types == [jax.tree.map(jax.typeof, p)] * len(types)
     assert (grads["a"].sharding.spec, norms.sharding.spec) == (P("data", None, "model"), P("data"))

@@ -17,6 +17,7 @@ from perex._calling.messages import collective_refusal
 from perex._graphs.compat import constants, named_axes, without_constants
 from perex._graphs.fingerprint import fingerprint
 from perex._graphs.graph import inline
+from perex._tracing.loops import with_counted_loops
 
 Role = Literal["batch", "key", "shared"]  # an array is split along its first axis, split as a key, or not split
 
@@ -58,6 +59,8 @@ class ExampleTrace:
         jaxpr, (gradients, (output, (aux, state))) = call.trace(partial(_gradient, call, cotangents, ()), *inputs)
         if unchanged := _handed_back(call, jaxpr, sorted(state)):
             jaxpr, (_, (_, (_, state))) = call.trace(partial(_gradient, call, cotangents, unchanged), *inputs)
+        if counted := with_counted_loops(jaxpr):
+            jaxpr, _ = call.trace(lambda *xs: counted(*jax.tree.leaves(xs)), *inputs)
         closed_over: list[Role] = ["shared"] * len(constants(jaxpr))
         keys: list[Role] = [] if key is None else ["key"]
         trace = cls(

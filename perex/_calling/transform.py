@@ -24,7 +24,7 @@ from perex._forms.provenance import Source, remember
 from perex._graphs.compat import constants, without_constants
 from perex._graphs.fingerprint import Code, fingerprint
 from perex._graphs.staging import run_tuned
-from perex._mesh import with_automatic_axes
+from perex._mesh import sharded_like, with_automatic_axes
 from perex._numerics import PyTree, Static, usual_promotion
 from perex._tracing.storage import ARRAYS
 
@@ -148,7 +148,7 @@ class Engine:
         outcome, pooling = with_automatic_axes(run, like=params)(values, call.mask, operands, key)
         call.arguments.update(outcome.state)
         facts = Facts(Source(pooling.value, self.how.axis_name is not None), jax.tree.map(jnp.result_type, params))
-        result = _labelled(outcome.result, facts.source) if self.job.returns else outcome.result
+        result = _labelled(outcome.result, facts.source) if self.job.returns else sharded_like(params, outcome.result)
         return Result(result, outcome.values, outcome.aux, facts)
 
 

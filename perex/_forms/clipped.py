@@ -41,7 +41,6 @@ class ClippedSum(Summary, StandIn):
     group: Group = static()
     dtype: Any = static()  # the parameter's
     source: Source = static(default=Source())
-    spec: jax.P | None = static(default=None)
 
     @classmethod
     def of(cls, total: Array, max_norm: Array, group: Group, dtype: Any) -> Self:
@@ -51,6 +50,10 @@ class ClippedSum(Summary, StandIn):
     @property
     def leaf_shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.total.shape[self.sealed.ndim :]
+
+    @property
+    def spec(self) -> jax.P:  # type: ignore[override]
+        return jax.P(*jax.typeof(self.total).sharding.spec[self.sealed.ndim :])
 
     @property
     def max_norm(self) -> Array:
@@ -71,7 +74,7 @@ class ClippedSum(Summary, StandIn):
         return replace(self, total=self.total + other.total_if_clipped_to(max_norm, message), source=source)
 
     def placed(self, spec: jax.P, place: Callable[[Array, jax.P | None], Array]) -> Self:
-        return replace(self, total=place(self.total, spec), sealed=place(self.sealed, None), spec=spec)
+        return replace(self, total=place(self.total, spec), sealed=place(self.sealed, None))
 
     def _summary(self) -> dict[str, object]:
         max_norm = "traced" if self.group.max_norm is None else self.group.max_norm

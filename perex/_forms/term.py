@@ -235,9 +235,8 @@ class Term:
         return term.multiply(mask.astype(jnp.float32), shared=True)
 
     def kept_if(self, flag: Array) -> "Term":
-        """Zero where an example's own scalar `flag` is False, even if the term holds NaN."""
-        term = self if self.is_plain else Term.of(self.dense(), self.notes)
-        return term.edited(lambda form: jax.tree.map(lambda x, zero: jnp.where(flag, x, zero), form, form.zeros()))
+        """For a plain term: zero where an example's own scalar `flag` is False, even if the term holds NaN."""
+        return self.edited(lambda form: jax.tree.map(lambda x, zero: jnp.where(flag, x, zero), form, form.zeros()))
 
     def matmul(self, axis: int, matrix: Array, precision: Precision) -> "Term":
         """Contracts one axis with the first of `matrix`, whose second takes its place."""

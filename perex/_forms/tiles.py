@@ -86,7 +86,8 @@ def over_tiles(
     """
     terms = [term for leaf in leaves for term in leaf.terms]
     layouts = {term.layout for term in terms}
-    if len(layouts) != 1 or not all(term.is_plain for term in terms):
+    # A tile would cut across the shards of a weight.
+    if len(layouts) != 1 or not all(term.is_plain for term in terms) or current().shards_weights:
         return fun(*leaves)
     (layout,), itemsize = layouts, wide_dtype(leaves[0].dtype).itemsize
     tiling = _Tiling.of(layout, current().working_bytes * current().devices // (2 * itemsize * max(examples, 1)))

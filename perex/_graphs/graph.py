@@ -65,6 +65,11 @@ class Step:
         """Those of a `cond`."""
         return [inline(branch) for branch in self.params["branches"]]
 
+    def remembered(self, question: Callable[["Step"], Any]) -> Any:
+        """`question(self)`, asked only once."""
+        answers = vars(self).setdefault("_answers", {})
+        return answers[question] if question in answers else answers.setdefault(question, question(self))
+
     def bind(self, args: Sequence[Any]) -> list[Any]:
         source = self.eqn.source_info
         names = source_info_util.current_name_stack() + source.name_stack
@@ -111,6 +116,15 @@ class Graph:
 
     def __call__(self, *args: Any, bind: Bind = Step.bind) -> list[Any]:
         return evaluate(self.steps, dict(zip(self.inputs, args, strict=True)), self.outputs, bind)
+
+    @cached_property
+    def uses(self) -> dict[Value, list[tuple[Step, int]]]:
+        """The steps that read each value, and at which of their operands."""
+        found: dict[Value, list[tuple[Step, int]]] = {}
+        for step in self.steps:
+            for place, v in enumerate(step.inputs):
+                found.setdefault(v, []).append((step, place))
+        return found
 
     def dependents(self, sources: Iterable[Value], *, collectives: bool = False) -> set[Value]:
         """The values that may change with `sources`, or with the place along a named axis."""

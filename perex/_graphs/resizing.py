@@ -20,6 +20,7 @@ from jax.extend import source_info_util
 from perex._graphs.compat import all_equations, is_jaxpr, named_axes, names_in
 from perex._graphs.graph import KNOWN, Step, Value, inline
 from perex._graphs.nested import CONTROL_FLOW, rebuilt
+from perex._numerics import Static
 
 _MULTIPLES = (2, 3, 4)  # examples on each device; with 1, JAX would leave some steps out
 
@@ -27,7 +28,8 @@ _MULTIPLES = (2, 3, 4)  # examples on each device; with 1, JAX would leave some 
 class _Target(NamedTuple):
     examples: int
     multiple: Fraction  # where that lies among `_MULTIPLES`
-    batch_axes: frozenset[str] = frozenset()  # of the `shard_map` that the steps are in
+    inside: Step | None = None  # the `shard_map` that the steps are in
+    batch_axes: frozenset[str] = frozenset()  # those of its mesh axes that split the batch
 
 
 class _Versions(NamedTuple):
@@ -91,7 +93,9 @@ def _run(target: _Target, versions: _Versions, *args: Any) -> list[Any]:
     def read(step: Step | None, *values: Value) -> Any:
         if values[0] in env or isinstance(values[0].constant, jax.core.Tracer):
             return env.get(values[0], values[0].constant)
-        return _on_line(target, step, [v.constant for v in values])
+        found = _on_line(target, step, [v.constant for v in values])
+        # A literal's type names the mesh of the `shard_map` that it was in.
+        return found if isinstance(found, jax.Array) else np.array(found, values[0].aval.dtype)
 
     for steps in zip(*(graph.steps for graph in graphs), strict=True):
         operands = list(map(partial(read, steps[0]), *(step.inputs for step in steps)))
@@ -137,8 +141,16 @@ def _with_custom_derivative(target: _Target, steps: Sequence[Step]) -> Callable[
 
             return jax.vjp(call, *(args[i] for i in moving))[1](cotangents)
 
-        with step.eqn.ctx.manager:
-            return jax.make_jaxpr(backward)([v.aval for v in step.inputs], [step.outputs[i].aval for i in moved])
+        def trace() -> Static:
+            types = [v.aval for v in step.inputs], [step.outputs[i].aval for i in moved]
+            return Static(jax.make_jaxpr(backward)(*types))
+
+        if target.inside is None:
+            return trace().value
+        mesh, check_vma = target.inside.params["mesh"], target.inside.params["check_vma"]
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # the rule expects the types that it had in there
+            mapped = jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=jax.P(), check_vma=check_vma)
+            return jax.eval_shape(mapped).value
 
     def backward(args: Sequence[Any], cotangents: list[Any]) -> tuple[Any, ...]:
         found = _run(target, _Versions(list(map(trace_backward, steps))), *args, *(cotangents[i] for i in moved))
@@ -159,7 +171,7 @@ def _shard_map(target: _Target, steps: Sequence[Step], args: list[Any]) -> Seque
         growing = (entry for entry, m, n in zip(spec, a.shape, b.shape, strict=False) if m != n)
         batch_axes.update(name for entry in growing for name in names_in(entry))
     on_each_device = Fraction(math.prod(mesh.shape[name] for name in batch_axes)) * target.multiple
-    inside = _Target(target.examples, on_each_device, target.batch_axes | batch_axes)
+    inside = _Target(target.examples, on_each_device, steps[0], target.batch_axes | batch_axes)
     body = partial(_run, inside, _Versions([step.params["jaxpr"] for step in steps]))
 
     def only(spec: jax.P, keeps: Callable[[str], bool]) -> jax.P:

@@ -96,6 +96,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: Any, source: _Source, platform: str | No
     if platform:
         devices = getattr(module.axis_context, "num_devices", choices.devices)
         choices = tuning_for(site_on(platform, devices, module.backend), source.request)
+        choices = replace(choices, shards_weights=source.guess.shards_weights)
 
     def without_dead_code(*xs: Any) -> list[Any]:
         found = jaxpr if choices == source.guess else jax.make_jaxpr(_traced_for(choices, jaxpr, source))(*xs)

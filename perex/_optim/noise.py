@@ -1,6 +1,7 @@
 """The keys of DP-SGD's noise, which must never repeat or be guessed."""
 
 import hashlib
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from perex._numerics import PyTree, is_key
+from perex._display import path_keys
+from perex._numerics import PyTree, is_key, keep
+from perex._stats.trees import statistic
+from perex._tuning import current
 
 _FINGERPRINT_ENTRIES = 1 << 16
+_BLOCK_ENTRIES = 1 << 13
 
 
 def seed_data(key: Any) -> Array:
@@ -63,7 +68,37 @@ def advance(data: Array, count: Array, seed: Array, start: Array) -> tuple[Array
     return for_noise, jax.random.bits(following, data.shape, jnp.uint32)
 
 
-def noise(key: Array, name: str, like: Array) -> Array:
-    """Unit variance in each real coordinate. Parameters of other names get other noise, also from one key."""
-    own = jax.random.fold_in(key, zlib.crc32(name.encode()))
-    return jax.random.normal(own, like.shape, like.dtype) * (2**0.5 if jnp.iscomplexobj(like) else 1)
+@statistic
+def with_noise(sums: PyTree, deviation: Array, key: Array) -> PyTree:
+    """Adds Gaussian noise to each real coordinate. Parameters of other names get other noise, also from one key."""
+
+    def of_leaf(path: Any, x: Array) -> Array:
+        return _with_noise(x, deviation, jax.random.fold_in(key, zlib.crc32(repr(path_keys(path)).encode())))
+
+    return jax.tree.map_with_path(of_leaf, sums)
+
+
+@jax.jit
+def _with_noise(x: Array, deviation: Array, key: Array) -> Array:
+    """Each row has a key of its own, so the noise is the same however many rows are drawn at a time."""
+    gain, width = deviation.astype(x.dtype) * (2**0.5 if jnp.iscomplexobj(x) else 1), x.shape[-1:]
+
+    def of_row(number: Array) -> Array:
+        return gain * jax.random.normal(jax.random.fold_in(key, number), width, x.dtype)
+
+    def of_rows(numbers: Array) -> Array:
+        return jax.vmap(of_rows)(numbers) if numbers.ndim else of_row(numbers)
+
+    rows = math.prod(x.shape[:-1])
+    block = max(_BLOCK_ENTRIES // max(math.prod(width), 1), 1)
+    if rows <= block or not current().fits_cache or current().devices > 1:
+        return x + of_rows(jnp.arange(rows, dtype=jnp.uint32).reshape(x.shape[:-1]))
+
+    # On a CPU, drawing takes several times the memory of what is drawn.
+    def add_block(i: Array, total: Array) -> Array:
+        start = jnp.minimum(i * block, rows - block)  # the last block overlaps the one before
+        numbers = start + jnp.arange(block)
+        fresh = keep(numbers >= i * block, of_rows(numbers.astype(jnp.uint32)))
+        return lax.dynamic_update_slice_in_dim(total, lax.dynamic_slice_in_dim(total, start, block) + fresh, start, 0)
+
+    return lax.fori_loop(0, math.ceil(rows / block), add_block, x.reshape(rows, *width)).reshape(x.shape)

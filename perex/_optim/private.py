@@ -8,12 +8,11 @@ import optax
 from jax import Array
 
 from perex._chunks import add
-from perex._display import path_keys
 from perex._forms.clipped import is_clipped_sum
 from perex._mesh import manual_axes
 from perex._numerics import PyTree, check_count, check_number, is_key, wide_dtype
 from perex._optim.common import Shapes, in_own_dtype, rank_record, sources
-from perex._optim.noise import advance, fingerprint, noise, seed_data
+from perex._optim.noise import advance, fingerprint, seed_data, with_noise
 from perex._stats import clipping
 
 
@@ -150,10 +149,8 @@ def private(
         count, state = state.count + 1, state._replace(key=data)
 
         def release(sums: PyTree) -> tuple[PyTree, optax.OptState]:
-            deviation, noisy = jnp.asarray(multiplier, float) * _joint_bound(bounds), []
-            for path, x in jax.tree.leaves_with_path(sums):
-                added = deviation.astype(x.dtype) * noise(for_noise, repr(path_keys(path)), x)
-                noisy.append((x + added) / expected_batch_size)
+            deviation = jnp.asarray(multiplier, float) * _joint_bound(bounds)
+            noisy = jax.tree.map(lambda x: x / expected_batch_size, with_noise(sums, deviation, for_noise))
             return inner.update(in_own_dtype(noisy, updates), state.inner, params, **extra)
 
         if accumulation_steps == 1:

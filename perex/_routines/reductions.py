@@ -78,7 +78,9 @@ def sum_over(fun: Callable[..., Array], x: Array, *vectors: Array) -> Array:
     else:
         finish = partial(jnp.sum, axis=0)
         is_large = len(x) >= _FEWEST_ROWS_FOR_GPU_SLABS and x.size > _FEWEST_ENTRIES_FOR_GPU_SLABS
-    if not is_large or current().devices > 1:
+    if current().devices > 1:  # slabs would split the devices' examples, and a matmul would flatten a sharded parameter
+        return widen(fun(*arrays)).sum(0)
+    if not is_large:
         return finish(widen(fun(*arrays)))
     end = min(len(x), FEW * slab)
     slabs = ((jax.lax.slice_in_dim(y, i, i + slab) for y in arrays) for i in range(0, end, slab))

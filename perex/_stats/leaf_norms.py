@@ -1,5 +1,6 @@
 """One leaf's squared norms: a quick way, and a careful one for the examples in which that loses its digits."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ def uses_factors(terms: Terms) -> bool:
     """Whether norms come from the factors, rather than from multiplying them out."""
     pairs = overlapping(terms)
     if len(pairs) > _MOST_CROSS_TERMS * len(terms) or not all(pairable(a, b) for a, b in pairs):
+        return False
+    if any(term.form.is_product and term.size > math.prod(term.layout.block) for term in terms):
         return False
     return all(
         t.form.knows_norm if t.multiplier is None else t.form.has_squares and t.form.positions == 1 for t in terms
@@ -95,7 +98,7 @@ def value_and_mass(leaf: Factored) -> tuple[Array, Array]:
     """The quick way: each example's squared norm, and the squared size of what was summed to get it."""
     if not leaf.terms or not leaf.shape[0]:
         return (jnp.zeros(leaf.shape[0], jnp.finfo(wide_dtype(leaf.dtype)).dtype),) * 2
-    if _is_stack_of_matmuls(leaf.terms):
+    if uses_factors(leaf.terms) and _is_stack_of_matmuls(leaf.terms):
         # A scan stacks its layers outermost. Keeping that order saves a transposed copy of every factor.
         by_layer = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1)[:, :, None], leaf.terms[0].form)  # [K, B, 1, T, width]
         values, masses = jax.vmap(jax.vmap(lambda form: form.squared_norm()))(by_layer)

@@ -151,6 +151,10 @@ def _careful_at_once(leaves: list[Factored]) -> list[bool]:
         return [leaf.is_array for leaf in leaves]
     simple = [uses_factors(leaf.terms) and not may_cancel(leaf) for leaf in leaves]
     copied = sum(x.nbytes for x in jax.tree.leaves(list(compress(leaves, simple))))
+    if sum(leaf.is_array for leaf in leaves) > 1:  # each would write its squares out twice
+        simple = [
+            is_simple and leaf.example_bytes > SMALL_BYTES for is_simple, leaf in zip(simple, leaves, strict=True)
+        ]
     return [is_simple and copied > _MOST_BYTES_COPIED for is_simple in simple]
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,13 +17,14 @@ from perex._analysis.shardings import batch_mesh_axes
 from perex._chunks import chunk_size
 from perex._forms.examples import example_axes
 from perex._forms.sums import Terms
-from perex._graphs.compat import constants
+from perex._graphs.compat import all_equations, constants
 from perex._graphs.graph import Graph, Step, Value, evaluate, inline
 from perex._graphs.simplify import views_of
 from perex._tracing.canonical import Mapping
 from perex._tracing.interpreter import Interpreter, Setting
 from perex._tracing.rules import RULES
 from perex._tracing.storage import Storage
+from perex._tuning import current
 
 _COTANGENT = "perex.cotangent"
 
@@ -102,6 +103,8 @@ class Program:
     @classmethod
     def of(cls, jaxpr: Any, batched: Sequence[bool], gradients: int, storage: Storage, axis: BatchAxis) -> "Program":
         """`batched` marks the constants and arguments, apart from the seed, that have an example axis."""
+        if current().shards_weights:  # a dense term is stored flat, and XLA would gather a sharded one to flatten it
+            storage = replace(storage, compacts=False)
         cut = Cut.of(jaxpr, gradients, [*batched, True], storage)
         run, plain_bytes = cut.interpreter, cut.plain_bytes()
         mapping = Mapping(chunk_size(axis.size, plain_bytes), batch_mesh_axes(run.graph, run.varying))
@@ -115,7 +118,8 @@ class Program:
             batched=[*[False] * len(held), *batched, False],
             structure=jax.tree.structure(outputs),
             axis_name=axis.name,
-            mesh_axes=mapping.mesh_axes,
+            # `vmap` would add these axes to a `shard_map` that has just been rid of them.
+            mesh_axes=() if any(x.primitive.name == "shard_map" for x in all_equations(traced)) else mapping.mesh_axes,
             plain_bytes=plain_bytes,
         )
 

@@ -24,7 +24,7 @@ from perex._tuning import current
 
 RULES: dict[str, Rule] = {
     "scan": Rule(scan.scan_rule, scan.linear_operands, starts=True),
-    "cond": Rule(branches.cond_rule, lambda run, step: (), starts=True, runs_everywhere=True),
+    "cond": Rule(branches.cond_rule, scan.linear_operands, starts=True, runs_everywhere=True),
 }
 
 _LEAST_REPEATS = 8  # a broadcast that repeats less saves too little to be a form of its own

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import primitives as prims
 
+from perex._analysis.accumulators import accumulators
 from perex._forms.sums import Terms, notes
 from perex._forms.term import Term
 from perex._graphs.compat import constants, scan_counts
@@ -22,31 +22,9 @@ from perex._tracing.interpreter import Interpreter
 _WIDE_STEP = 32  # positions from which one step's matmul takes longer than adding its result to a total
 
 
-def _accumulators(step: Step) -> list[int]:
-    """The carries that the body only ever adds to."""
-    body, (n_consts, n_carry) = step.body, scan_counts(step.params)
-    return [i for i in range(n_carry) if _only_added(body, body.inputs[n_consts + i], i)]
-
-
-def _only_added(body: Graph, v: Value, output: int) -> bool:
-    for step in body.steps:
-        if v not in step.inputs:
-            continue
-        at = step.inputs.index(v)
-        if v in body.outputs or sum(s.inputs.count(v) for s in body.steps) > 1:
-            return False
-        if step.primitive is prims.add_jaxvals_p or (step.primitive is prims.scatter_add_p and at == 0):
-            v = step.outputs[0]
-        elif step.primitive is prims.scan_p and (i := at - scan_counts(step.params)[0]) in _accumulators(step):
-            v = step.outputs[i]
-        else:
-            return False
-    return [i for i, out in enumerate(body.outputs) if out is v] == [output]
-
-
 def linear_operands(run: Interpreter, step: Step) -> list[int]:
-    n_consts, _ = scan_counts(step.params)
-    return [n_consts + i for i in _accumulators(step) if run.is_wanted(step.outputs[i])]
+    """The sums that a loop or a branch adds to, and that nothing needs as arrays."""
+    return [i for i, output in step.remembered(accumulators).items() if run.is_wanted(step.outputs[output])]
 
 
 class _Outputs(NamedTuple):

@@ -12,7 +12,7 @@ import perex
 from benchmarks.models import Problem
 from perex import stats
 from tests import models
-from tests.reference import clipped_sum, close, flat, loop, matrix, memory, normal
+from tests.reference import clipped_sum, close, compiled, flat, loop, matrix, memory, normal
 
 P, X = {"w": normal(8, 6), "b": normal(6)}, normal(7, 8)
 MASK = np.arange(7) != 2
@@ -127,16 +127,16 @@ def test_schedules_follow_the_logical_step(calls):
 @pytest.mark.on_cpu
 @pytest.mark.parametrize("size", [None, 1])
 def test_a_private_step_takes_the_memory_of_clipped_grad(size):
-    problem = Problem.build("vit", 32, abstract=True)
+    problem = Problem.build("cnn", 64, abstract=True)
     (params, _, x, y), fun, tx = problem.args, problem.loss({}), private()
     clip = perex.clipped_sum(fun, max_norm=1.0, microbatch_size=size)
-    step = lambda state, *args: tx.update(clip(*args)[1], state)
-    plain = memory(perex.clipped_grad(fun, max_norm=1.0, microbatch_size=size), params, x, y)
-    assert memory(step, jax.eval_shape(tx.init, params), params, x, y) <= 1.1 * plain
+    step = lambda params, state, *batch: optax.apply_updates(params, tx.update(clip(params, *batch)[1], state)[0])
+    scratch = compiled(step, params, tx.init(params), x, y, donate_argnums=0).memory_analysis().temp_size_in_bytes
+    assert scratch <= 1.1 * memory(perex.clipped_grad(fun, max_norm=1.0, microbatch_size=size), params, x, y)
 
 
 @pytest.mark.on_cpu
-@pytest.mark.parametrize(("name", "size"), [("mlp", 256), ("vit", 32)])
+@pytest.mark.parametrize(("name", "size"), [("mlp", 256), ("cnn", 64)])
 def test_logging_takes_little_more_memory_than_a_gradient(name, size):
     problem = Problem.build(name, size, abstract=True)
     (params, _, x, y), fun = problem.args, problem.loss({})

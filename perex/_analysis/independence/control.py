@@ -193,6 +193,14 @@ def _shard_map(context: Context, step: Step, operands: list[Fact]) -> list[Fact]
     return list(map(resized, results, step.outputs))
 
 
+def _by_implementation(context: Context, step: Step, operands: list[Fact]) -> list[Fact]:
+    """For a primitive that is written in JAX, and is compiled from that very function."""
+    if id(step) not in context.graphs:
+        jaxpr = jax.make_jaxpr(lambda *xs: step.primitive.impl(*xs, **step.params))(*(v.aval for v in step.inputs))
+        context.graphs[id(step)] = step, inline(jaxpr)
+    return follow(context, context.graphs[id(step)][1], operands)
+
+
 def _linear_solve(context: Context, step: Step, operands: list[Fact]) -> list[Fact]:
     lengths = step.params["const_lengths"]
     start = lengths.matvec + lengths.vecmat
@@ -369,5 +377,6 @@ _WITH_BODIES = {
     "cond": _cond,
     "shard_map": _shard_map,
     "custom_linear_solve": _linear_solve,
+    "maybe_set": _by_implementation,  # Equinox's write into a loop's buffer
 }
 _ON_REFS = ("new_ref", "empty_ref", "get", "swap", "addupdate", "freeze", "free_ref")
