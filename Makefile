@@ -8,7 +8,7 @@ ALSO := $(WITH:%=$(VENV)/.has-%)
 H100_JAX ?= 0.11.2
 H100 := $(VENV)-h100
 
-.PHONY: demo test test-h100 lint notebooks bench bench-gpu estimate docs
+.PHONY: demo test test-h100 lint notebooks bench bench-gpu estimate report docs
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -37,9 +37,11 @@ bench-gpu: $(VENV)/.has-bench $(ALSO)
 estimate: $(H100)/.jax-$(H100_JAX)
 	$(H100)/bin/python -m benchmarks.gpu.estimate $(ARGS)
 
-docs: $(VENV)/.has-bench
-	$(BIN)/python docs/make_reference.py
+report: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.report
+
+docs: $(VENV)/.has-docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -38,13 +38,17 @@ def train(x: np.ndarray, y: np.ndarray) -> Any:
 
     @jax.jit
     def step(params: Any, state: Any, x: Array, y: Array) -> Any:
-        total = perex.clipped_grad(loss, max_norm=jobs.MAX_NORM)(params, x, y)
-        updates, state = tx.update(optax.tree.scale(1 / BATCH, total), state)
-        return optax.apply_updates(params, updates), state
+        report, total = perex.clipped_sum(loss, max_norm=jobs.MAX_NORM)(params, x, y)
+        updates, state = tx.update(optax.tree.scale(1 / BATCH, perex.stats.sum(total)), state)
+        return optax.apply_updates(params, updates), state, report
 
     state = tx.init(params)
-    for rows in np.random.default_rng(0).integers(len(x), size=(300, BATCH)):
-        params, state = step(params, state, x[rows], y[rows])
+    for number, rows in enumerate(np.random.default_rng(0).integers(len(x), size=(301, BATCH))):
+        params, state, report = step(params, state, x[rows], y[rows])
+        if number % 100 == 0:
+            print(
+                f"  step {number:3}: loss {report.losses.mean():.3f}, {np.mean(report.norms > jobs.MAX_NORM):.0%} clipped"
+            )
     return params
 
 

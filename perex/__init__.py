@@ -4,17 +4,20 @@ import importlib
 from types import ModuleType
 
 from perex import optim, stats, testing
+from perex._curvature.fisher import Fisher
+from perex._curvature.kronecker import Kronecker
 from perex._embedding import embedding_bag, embedding_lookup
 from perex._forms.clipped import ClippedSum
 from perex._forms.factored import Factored
 from perex._forms.sparse_rows import SparseRows
 from perex._stats.covariance import Covariance, CrossCovariance
+from perex._stats.factors import Factors
 from perex._stats.moments import Moments
 from perex._stats.weighted import WeightedMoments
 from perex._transforms.accumulate import accumulate
 from perex._transforms.bounded_memory import ClipReport, clipped_sum, grad_stats
 from perex._transforms.explain import Explanation, explain
-from perex._transforms.fisher import fisher_diag
+from perex._transforms.fisher import ekfac, empirical_kfac, fisher, fisher_diag, kfac
 from perex._transforms.gradients import (
     clipped_grad,
     factored_grad,
@@ -23,6 +26,7 @@ from perex._transforms.gradients import (
     per_example_grad_norm,
     per_example_value_and_grad,
 )
+from perex._transforms.influence import influence, search
 from perex._transforms.jacobians import jacobian, ntk
 from perex._transforms.second_order import (
     empirical_fisher_diag,
@@ -43,30 +47,39 @@ __all__ = [
     "CrossCovariance",
     "Explanation",
     "Factored",
+    "Factors",
+    "Fisher",
+    "Kronecker",
     "Moments",
     "SparseRows",
     "WeightedMoments",
     "accumulate",
     "clipped_grad",
     "clipped_sum",
+    "ekfac",
     "embedding_bag",
     "embedding_lookup",
     "empirical_fisher_diag",
+    "empirical_kfac",
     "explain",
     "factored_grad",
     "factored_value_and_grad",
+    "fisher",
     "fisher_diag",
     "grad_covariance",
     "grad_cross_covariance",
     "grad_gram",
     "grad_moments",
     "grad_stats",
+    "influence",
     "jacobian",
+    "kfac",
     "ntk",
     "optim",
     "per_example_grad",
     "per_example_grad_norm",
     "per_example_value_and_grad",
+    "search",
     "sparse_grad",
     "sparse_value_and_grad",
     "stats",

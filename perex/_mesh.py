@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from perex._display import path_keys
@@ -101,7 +100,8 @@ def sharded_like(params: PyTree, result: PyTree) -> PyTree:
         keys = path_keys(path)
         alike = (p for name, p in named if keys[len(keys) - len(name) :] == name and p.shape == x.shape)
         param = None if is_stand_in(x) else next(alike, None)
-        return x if param is None else shard_alike(x, jax.lax.stop_gradient(param))[0]
+        # Nothing is less than itself, but XLA spreads the parameter's sharding before it finds that out.
+        return x if param is None else jnp.where(param.real < param.real, jnp.zeros_like(x), x)
 
     return jax.tree.map_with_path(place, result, is_leaf=is_stand_in)
 

@@ -48,6 +48,8 @@ class Tuning:
     few_ids: int
     # Past that, whether they are found by hashing rather than by sorting.
     hashes_ids: bool
+    # A symmetric product is cut into strips of about this width, so that half of it need not be computed.
+    strip_width: int
     # Whether sums of squares use the Hopper kernel.
     kernel: bool = False
     # How many devices share the call's arrays.
@@ -69,6 +71,7 @@ CPU = Tuning(
     library_convolutions=False,
     few_ids=256,
     hashes_ids=True,
+    strip_width=256,
 )
 GPU = Tuning(
     products="native",
@@ -83,6 +86,7 @@ GPU = Tuning(
     library_convolutions=True,
     few_ids=2048,
     hashes_ids=False,
+    strip_width=768,
 )
 
 

@@ -173,7 +173,7 @@ def spectrum(covariance: Covariance | Any, *, label: str | None = None, ax: Axes
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> ax = perex.plot.spectrum(perex.stats.covariance(g))
     """
-    values = np.sort(np.asarray(covariance.eigenvalues() if isinstance(covariance, Covariance) else covariance))[::-1]
+    values = np.sort(np.asarray(covariance.eigenvalues() if hasattr(covariance, "eigenvalues") else covariance))[::-1]
     values, ax = values[values > 0], _axes(ax)
     ax.semilogy(np.arange(1, len(values) + 1), values, ".-", label=label)
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))

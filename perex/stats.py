@@ -6,10 +6,12 @@ Each takes the tree from `factored_grad` or `per_example_grad`, or any subtree o
 from perex._stats.basic import add, dense, dot, mean, sum
 from perex._stats.clipping import clip
 from perex._stats.covariance import covariance
+from perex._stats.factors import factors
 from perex._stats.gram import gram
 from perex._stats.norms import leaf_norms, norm
 from perex._stats.projection import project
 from perex._stats.regroup import concatenate, group, scale, take
+from perex._stats.sketch import sketch
 from perex._stats.weighted import moments
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "covariance",
     "dense",
     "dot",
+    "factors",
     "gram",
     "group",
     "leaf_norms",
@@ -27,6 +30,7 @@ __all__ = [
     "norm",
     "project",
     "scale",
+    "sketch",
     "sum",
     "take",
 ]

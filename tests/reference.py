@@ -6,6 +6,8 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
+from jax.flatten_util import ravel_pytree
 
 import perex
 from perex._graphs.compat import inner_jaxprs, opened
@@ -146,3 +148,18 @@ def work(fun, *args):
         return sum(v.aval.size for v in eqn.outvars) * math.prod(eqn.invars[0].aval.shape[i] for i in summed)
 
     return of_jaxpr(jax.make_jaxpr(fun)(*args))
+
+
+def fisher_matrix(apply, params, x, likelihood):
+    """The true Fisher in float64, in `ravel_pytree` order."""
+    with jax.enable_x64():
+        (vector, unravel), x = ravel_pytree(double(params)), double(x)
+        z = np.asarray(apply(unravel(vector), x))
+        jacobian = np.asarray(jax.jit(jax.jacrev(lambda v: apply(unravel(v), x)))(vector))  # [B, *out, P]
+    if likelihood == "categorical":
+        p = scipy.special.softmax(z, -1)[..., None]
+        jacobian = np.sqrt(p) * (jacobian - (p * jacobian).sum(-2, keepdims=True))
+    elif likelihood == "bernoulli":
+        jacobian = np.sqrt(scipy.special.expit(z) * scipy.special.expit(-z))[..., None] * jacobian
+    rows = jacobian.reshape(-1, len(vector))
+    return rows.T @ rows / len(z)

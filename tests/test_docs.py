@@ -1,19 +1,23 @@
 """The manual's code runs, its generated pages are current, and imports follow the layers."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
+import optax
 import pytest
 
 import perex
 from benchmarks import report
-from docs import make_reference
+from perex._tracing.rules import RULES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 LAYERS = [
     "_numerics",
     "_tuning",
@@ -27,6 +31,7 @@ LAYERS = [
     "_tracing",
     "_calling",
     "_stats",
+    "_curvature",
     "_transforms",
     "_optim",
 ]
@@ -38,22 +43,41 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_code_blocks(page):
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+    with mock.patch.dict(RULES):  # the architecture page adds one
+        exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
     plt.close("all")
 
 
-def test_docstring_examples():
-    examples = "\n".join(blocks(ROOT / "docs/reference.md", "pycon"))
-    result = doctest.DocTestRunner().run(
-        doctest.DocTestParser().get_doctest(examples, {"perex": perex, "jnp": jnp}, "", None, 0)
-    )
+MODULES = [perex, perex.stats, perex.optim, perex.privacy, perex.plot, perex.testing, perex.linen, perex.nnx]
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+
+
+@pytest.mark.parametrize("name", [name for name, thing in PUBLIC.items() if not inspect.isclass(thing)])
+def test_a_function_is_documented_and_its_example_runs(name):
+    text = inspect.getdoc(PUBLIC[name])
+    for parameter in inspect.signature(PUBLIC[name]).parameters:
+        assert re.search(rf"^    \**{parameter}:", text.partition("Args:")[2], re.MULTILINE), parameter
+    assert "Returns:" in text or name == "perex.testing.check_grads"
+    names = {"perex": perex, "jax": jax, "jnp": jnp, "optax": optax}
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, names, name, None, 0))
+    plt.close("all")
     assert result.attempted
     assert not result.failed
 
 
+def test_the_reference_has_every_public_name():
+    listed = [name for page in PAGES for name in re.findall(r"^::: (.*)", page.read_text(), re.MULTILINE)]
+    assert sorted(listed) == sorted(PUBLIC)
+
+
 def test_generated_pages_are_current():
-    assert (ROOT / "docs/reference.md").read_text() == make_reference.page()
-    assert (ROOT / "docs/performance.md").read_text() == report.page()
+    for name, text in report.pages().items():
+        assert (ROOT / "docs" / name).read_text() == text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from perex._analysis.modes import allows_forward_mode, allows_reverse_mode
+from perex._numerics import wide_dtype
 from perex._tracing.program import marked_grad
 
 Example = Callable[[list[Array]], tuple[Array, Any]]  # from the differentiated arrays to (output, aux)
@@ -73,6 +74,22 @@ def _prefers_forward_mode(f: Example, primals: list[Array]) -> bool:
     jaxpr, (out, _) = jax.make_jaxpr(f, return_shape=True)(primals)
     is_shorter = sum(x.size for x in primals) < out.size and allows_forward_mode(jaxpr)
     return (is_shorter or not allows_reverse_mode(jaxpr)) and not any(map(jnp.iscomplexobj, primals))
+
+
+@dataclass(frozen=True)
+class Given(Cotangents):
+    """A seed is the output's cotangent itself, and each example has its own."""
+
+    output: jax.ShapeDtypeStruct
+
+    is_loss = False
+
+    @property
+    def seed_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.output.shape, wide_dtype(self.output.dtype))
+
+    def objective(self, out: Array, seed: Array, key: Array | None) -> Array:
+        return jnp.sum(out.astype(seed.dtype) * seed)
 
 
 LOSS = Cotangents()

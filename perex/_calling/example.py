@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax import Array
 
+from perex._analysis.biases import is_only_added
 from perex._analysis.forwarding import origins
 from perex._analysis.independence.collectives import across_devices
 from perex._calling.arguments import Slot
@@ -45,6 +46,7 @@ class ExampleTrace:
     code: Hashable
     roles: tuple[Role, ...]  # of its constants and arguments, but for the seed
     assigned: tuple[Assigned, ...]
+    differentiated: tuple[int, ...]  # their places among those
     has_key: bool
     has_output_axes: bool  # whether the gradients are whole Jacobians
     jaxpr: Any = field(compare=False)
@@ -67,12 +69,18 @@ class ExampleTrace:
             code=fingerprint(jaxpr),
             roles=(*closed_over, *map(_role, call.slots), *keys),
             assigned=tuple(_assigned(call, index) for index in sorted(state)),
+            differentiated=tuple(i for i, x in enumerate(call.slots, len(closed_over)) if x.differentiated),
             has_key=key is not None,
             has_output_axes=gradients[0].shape != call.type_of(call.arguments.wanted[0], None).shape,
             jaxpr=without_constants(jaxpr),
             types=Types(gradients, output, aux),
         )
         return trace, constants(jaxpr)
+
+    def biases(self) -> list[bool]:
+        """For each differentiated array, whether the function only adds it."""
+        graph = inline(self.jaxpr, constants_as_inputs=True)
+        return [is_only_added(graph, graph.inputs[i]) for i in self.differentiated]
 
     def check_collectives(self, axis_name: Any) -> None:
         """Refuses a function that sends the data of examples to other devices."""

@@ -64,6 +64,16 @@ class FisherRoots(Cotangents):
     is_loss = False
 
     def count(self, output: Any) -> int:
+        if not self.samples and output.size > MOST_EXACT_OUTPUTS:
+            raise ValueError(
+                f"The exact Fisher takes one backward pass for each of an example's {output.size:,} outputs "
+                f"{output.shape}, past the limit of {MOST_EXACT_OUTPUTS:,}. Pass samples=1, and call the result with "
+                "sample_key=."
+            )
+        return self.rank(output)
+
+    def rank(self, output: Any) -> int:
+        """The most that the rank of one example's Fisher can be."""
         redundant = math.prod(output.shape[:-1]) if self.likelihood == "categorical" else 0
         return self.samples or output.size - redundant
 
@@ -75,14 +85,21 @@ class FisherRoots(Cotangents):
                 f"A categorical likelihood needs two or more classes on the last axis, but an example's output "
                 f"has shape {z.shape}. For one logit, use likelihood='bernoulli'."
             )
-        if key is None and z.size > MOST_EXACT_OUTPUTS:
-            raise ValueError(
-                f"The exact Fisher takes one backward pass for each of an example's {z.size:,} outputs {z.shape}, "
-                f"past the limit of {MOST_EXACT_OUTPUTS:,}. Pass samples=1, and call the result with sample_key=."
-            )
         if key is None:
             return jnp.sum(widen(out) * _exact(self.likelihood, z, seed))
         return jnp.sum(widen(out) * jnp.where(seed < 0, 0, _sampled(self.likelihood, z, jax.random.fold_in(key, seed))))
+
+    def times(self, z: Array, key: Array | None, u: Array) -> Array:
+        """Σₛ cₛ ⟨cₛ, u⟩ for one example's output `z`, or the mean over the samples. It takes no pass for each class."""
+        if key is not None and self.samples:
+            roots = jax.vmap(lambda s: _sampled(self.likelihood, z, jax.random.fold_in(key, s)))(
+                jnp.arange(self.samples)
+            )
+            return jnp.mean(jax.vmap(lambda c: c * jnp.sum(c * u))(roots), axis=0)
+        if self.likelihood == "categorical":
+            p = jax.nn.softmax(z)
+            return p * (u - jnp.sum(p * u, axis=-1, keepdims=True))
+        return u * jax.nn.sigmoid(z) * jax.nn.sigmoid(-z) if self.likelihood == "bernoulli" else u
 
     def __post_init__(self) -> None:
         if self.likelihood not in get_args(Likelihood):

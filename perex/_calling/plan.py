@@ -129,6 +129,7 @@ class Plan:
             depends_on_seed=[[v in program.seeded for v in split_examples(terms).own] for terms in program.terms],
             dtypes=[g.dtype for g in types],
             shapes=[g.shape for g in types],
+            biases=self.trace.biases,
             fill=self.structure.fill,
             outputs=forward.outputs,
             mask=examples.mask,

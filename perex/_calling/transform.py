@@ -14,6 +14,7 @@ from jax import Array
 from perex._calling.call import Call, Convention
 from perex._calling.checks import Checked, check
 from perex._calling.combining import CONCATENATE, Combiner
+from perex._calling.cotangents import LOSS
 from perex._calling.example import ExampleTrace
 from perex._calling.job import Job
 from perex._calling.microbatch import Microbatch
@@ -101,16 +102,16 @@ class Engine:
         self.how, self.job = how, job
         self._checked = _CHECKED.setdefault(how.fun, {}) if isinstance(how.fun, FunctionType) else {}
 
-    def plan(self, call: Call, key: Array | None = None) -> tuple[Plan, list[Any], Checked]:
+    def plan(self, call: Call, key: Array | None, job: Job) -> tuple[Plan, list[Any], Checked]:
         """The plan, the arrays that the function closes over, and what checking the function found."""
-        how, is_loss = self.how, self.job.cotangents.is_loss
+        how, is_loss = self.how, job.cotangents.is_loss
         try:
-            trace, closed_over = ExampleTrace.of(call, self.job.cotangents, key)
+            trace, closed_over = ExampleTrace.of(call, job.cotangents, key)
         except Exception:
             check(call, is_loss=is_loss)  # usually knows the cause
             raise
         # Whether factors are smaller than their product cannot be told for a symbolic number of positions.
-        job = replace(self.job, storage=ARRAYS) if call.has_symbolic_examples else self.job
+        job = replace(job, storage=ARRAYS) if call.has_symbolic_examples else job
         plan = Plan(job, trace, call.arguments.structure, call.axis, how.microbatch_size, call.manual_axes)
         seen = hash((plan, call.size, how.keep_batch_dim, how.assume_independent, call.arguments.settings()))
         if seen not in self._checked:
@@ -125,22 +126,26 @@ class Engine:
         *operands: PyTree,
         key: Array | None = None,
         unbatched: Iterable[int] = (),
-        instead: Callable[[Bound], PyTree] | None = None,
+        instead: Callable[[Bound, Callable[[Job], Bound]], PyTree] | None = None,
     ) -> Result:
-        """`instead` makes the result from the bound plan, in place of the job's own."""
+        """`instead` makes the result without running the job, from its bound plan and a function that binds others."""
         call = Call(self.how, args, kwargs, unbatched)
 
         def run(arrays: list[Any], mask: Array | None, operands: PyTree, key: Array | None) -> Any:
-            plan, closed_over, checked = self.plan(call, key)
-            bound = Bound([*closed_over, *arrays, *([] if key is None else [key])], mask, plan)
+            def bind(job: Job) -> tuple[Bound, Checked]:
+                plan, closed_over, checked = self.plan(call, key, job)
+                return Bound([*closed_over, *arrays, *([] if key is None else [key])], mask, plan), checked
+
+            bound, checked = bind(self.job)
             if instead:
-                outcome = bound.with_job(statistic=_nothing, combiner=CONCATENATE).run()._replace(result=instead(bound))
+                outcome = bound.with_job(statistic=_nothing, combiner=CONCATENATE, cotangents=LOSS).run()
+                outcome = outcome._replace(result=instead(bound, lambda job: bind(job)[0]))
             else:
                 outcome = bound.run(*operands)
             axes = zip(outcome.aux, checked.aux_axes, strict=True)
             aux = [jnp.squeeze(x, [axis + 1 for axis in batch_axes]) for x, batch_axes in axes]
-            changes = {index: x for (index, _), x in zip(plan.trace.assigned, outcome.state, strict=True)}
-            aux = jax.tree.unflatten(jax.tree.structure(plan.trace.types.aux), aux)
+            changes = {index: x for (index, _), x in zip(bound.plan.trace.assigned, outcome.state, strict=True)}
+            aux = jax.tree.unflatten(jax.tree.structure(bound.plan.trace.types.aux), aux)
             return outcome._replace(aux=aux, state=changes), Static(checked.pooling)
 
         values = [slot.value for slot in call.slots]

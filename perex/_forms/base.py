@@ -14,6 +14,8 @@ from perex._numerics import abs2, widen
 from perex._routines.products import like_factor, product
 
 Role = Literal["k", "m", "n"]
+Side = Literal["left", "right"]
+OTHER_SIDE: dict[Side, Side] = {"left": "right", "right": "left"}
 
 
 class Unfactorable(Exception):
@@ -136,6 +138,20 @@ class Form(ABC):
     def left_factor(self) -> Array:
         """[K, T, M], for a form that is a product."""
         raise Unfactorable
+
+    def by_activation(self) -> "dict[Side, Form]":
+        """The positions whose activation is on the left, and those where it is on the right. Empty if unknown."""
+        return {}
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether it has no activation but 1, as the gradient of a bias has."""
+        return self.is_array
+
+    @property
+    def may_have_padding(self) -> bool:
+        """Whether a position with a cotangent of zero is likely to be padding."""
+        return self.positions > 1
 
     def transposed(self) -> "Form | None":
         """The transposed matrices, if the factors can simply trade places."""

@@ -47,6 +47,11 @@ class Conv(Outer):
     def left_factor(self) -> Array:
         return self._in_kernel_order(convolutions.patches(self.left, self.geometry), 2)
 
+    @property
+    def may_have_padding(self) -> bool:
+        """In an image, it is a pixel that a ReLU or a pooling has left out."""
+        return self.positions > 1 and len(self.geometry.pixels) < 2
+
     def transposed(self) -> None:
         return None
 

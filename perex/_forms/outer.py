@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from perex._forms.base import Form, Notes, higher, pairs, static
+from perex._forms.base import OTHER_SIDE, Form, Notes, Side, higher, pairs, static
 from perex._numerics import abs2, widen
 from perex._routines.products import like_factor, product, rounded, rounding_unit, summing_error
 from perex._routines.reductions import quick_sum, sum_both
 from perex._tuning import current
-
-Side = Literal["left", "right"]
-OTHER_SIDE: dict[Side, Side] = {"left": "right", "right": "left"}
 
 
 class Use(NamedTuple):
@@ -24,6 +22,7 @@ class Use(NamedTuple):
     activation: Side  # the other factor is the cotangent
     tokens: int
     steps: int = 1
+    is_sum: bool = False  # whether the activation is a 1 that stands for a plain sum over positions
 
     @property
     def positions(self) -> int:
@@ -57,6 +56,22 @@ class Outer(Form):
 
     def notes(self, entries: int) -> Notes:
         return Notes(self.name, multiply_adds=self.multiply_adds(entries))
+
+    def by_activation(self) -> dict[Side, Form]:
+        sides = np.repeat([use.activation for use in self.uses], [use.positions for use in self.uses])
+        if len(set(sides)) < 2:
+            return {self.uses[0].activation: self} if self.uses else {}
+
+        def part(side: Side) -> Form:
+            left, right = (x[:, np.flatnonzero(sides == side)] for x in (self.left_factor(), self.right))
+            uses = tuple(use for use in self.uses if use.activation == side)
+            return Outer(right=right, left=left, precision=self.precision, uses=uses)
+
+        return {side: part(side) for side in OTHER_SIDE}
+
+    @property
+    def is_sum(self) -> bool:
+        return any(use.is_sum for use in self.uses)
 
     def fold(self) -> Self:
         steps = len(self.right)

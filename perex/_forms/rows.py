@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from perex._forms.base import Form, Role, static
+from perex._forms.base import Form, Role, Side, static
 from perex._numerics import abs2, widen
 from perex._routines import products
 from perex._routines.repeats import places_among_distinct, sum_duplicates, sum_duplicates_in_place
@@ -81,6 +81,9 @@ class Rows(Form):
             return super().narrowed(role, start, width, skipped)
         first = start if skipped is None else start + skipped
         return self.moved(self.ids - start, (self.ids >= first) & (self.ids < start + width), width)
+
+    def by_activation(self) -> dict[Side, Form]:
+        return {"left": self}
 
     def zeros(self) -> Self:
         return replace(self, right=jnp.zeros_like(self.right), ids=jnp.full_like(self.ids, self.height))

@@ -5,22 +5,19 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from perex._chunks import chunk_size, map_chunks
-from perex._display import Summary, format_bytes
 from perex._forms.base import higher, static
 from perex._forms.factored import Factored, scan_examples
-from perex._numerics import PyTree, centred, check_number, keep, widen
+from perex._numerics import PyTree, centred, keep, widen
 from perex._routines.products import exact_einsum, product, summing_error
 from perex._stats import basic
 from perex._stats.gram import gram_of_leaves, shifted
 from perex._stats.moments import mean_of_squares, moments
-from perex._stats.trees import as_matrix, flatten, flatten_deferred, like_params, statistic, total
+from perex._stats.operator import Invertible, Operator, check_rank
+from perex._stats.trees import as_matrix, flatten, flatten_deferred, like_params, statistic
 from perex._tuning import without_rounding
-
-MOST_DENSE_ENTRIES = 2**28
 
 
 def _truncation(leaf: Factored) -> float:
@@ -42,7 +39,7 @@ def _size(g: PyTree) -> int:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class CrossCovariance(Summary):
+class CrossCovariance(Operator):
     """(1/B) Σ (fᵢ − f̄)(gᵢ − ḡ)ᴴ, held as the two batches of gradients. It passes through `jit`."""
 
     left: PyTree
@@ -92,20 +89,8 @@ class CrossCovariance(Summary):
 
         return structure.unflatten(map(entries, left, right))
 
-    def trace(self) -> Array:
-        """The sum of the diagonal."""
-        return total(x.sum() for x in jax.tree.leaves(self.diag()))
-
     @statistic
-    def dense(self) -> Array:
-        """The matrix, in `ravel_pytree` order. More than 2²⁸ entries are refused."""
-        rows, columns = self.shape
-        if rows * columns > MOST_DENSE_ENTRIES:
-            raise ValueError(
-                f"The matrix is {rows:,} × {columns:,} ({format_bytes(4 * rows * columns)} in float32), past the "
-                f"limit of {MOST_DENSE_ENTRIES:,} entries. Use mv, diag, trace, solve or eigh, which never form it, "
-                "or take the covariance of one layer with perex.stats.covariance."
-            )
+    def _dense(self) -> Array:
         sides = [flatten(g)[0] for g in (self.left, self._other)]
         left, right = (self._weights(widen(as_matrix(leaves))) for leaves in sides)
         precision = higher(*(leaf.precision for leaves in sides for leaf in leaves))
@@ -117,7 +102,7 @@ class CrossCovariance(Summary):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Covariance(CrossCovariance):
+class Covariance(CrossCovariance, Invertible):
     """(1/B) Σ (gᵢ − ḡ)(gᵢ − ḡ)ᴴ, or without centring the empirical Fisher. It is never formed."""
 
     @statistic
@@ -141,11 +126,6 @@ class Covariance(CrossCovariance):
         real = values > _noise(leaves, gram)
         scale = jnp.where(real, jax.lax.rsqrt(jnp.where(real, values, 1) * n), 0)
         return _Span(leaves, jnp.where(real, values, 0), self._weights(vectors) * scale)
-
-    def solve(self, v: PyTree, damping: float | Array) -> PyTree:
-        """(C + damping · I)⁻¹ v, like params, from a B×B eigenproblem."""
-        check_number("damping", damping, positive=True)
-        return self._solve(v, damping)
 
     @statistic
     @without_rounding()
@@ -189,9 +169,7 @@ class Covariance(CrossCovariance):
 
         Past the matrix's rank, values and vectors are zero.
         """
-        most = min(flatten_deferred(self.left)[0][0].shape[0], self.shape[0])
-        if not isinstance(k, (int, np.integer)) or not 0 < k <= most:
-            raise ValueError(f"k must be an int from 1 to {most}, the number of examples or parameters; got {k!r}.")
+        check_rank(k, min(flatten_deferred(self.left)[0][0].shape[0], self.shape[0]))
         return _eigh(self, k)
 
     def eigenvalues(self) -> Array:

@@ -5,7 +5,6 @@ depends on the leaf's shape alone, so any two forms of one gradient get the same
 """
 
 import math
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -15,54 +14,31 @@ from jax import Array
 
 from perex._analysis.keys import named
 from perex._chunks import map_chunks
-from perex._forms.base import Role, Unfactorable
 from perex._forms.factored import Factored, scan_examples
-from perex._forms.layout import Layout, Shape
+from perex._forms.layout import Shape
 from perex._forms.mixture import mix, unmixed
 from perex._forms.term import Term
-from perex._numerics import PyTree, check_count, mix_bits, wide_dtype
+from perex._numerics import PyTree, check_count, wide_dtype
 from perex._routines.products import like_factor, product
+from perex._stats.signs import (
+    PROJECTION_KEY,
+    WORD,
+    Signs,
+    axes_by_role,
+    hashed_signs,
+    is_separable,
+    salts_for,
+    sign_table,
+)
 from perex._stats.trees import flatten, statistic, total
 from perex._tuning import current
 
-PROJECTION_KEY = "perex.stats.project"  # names the key, which `accumulate` must leave as it is
-_WORD = 32  # directions for each random word
 _LIVE_ARRAYS = 3  # both projected factors, and their product
-
-Signs = Callable[[int, Array], Array]  # an axis and places along it, [...], to [..., directions]
-
-
-def _signs(salts: Array, words: Array, axis: int, places: Array) -> Array:
-    """Hashed from the place, so a table's rows cost nothing until they are touched."""
-    by_place = mix_bits(places.astype(jnp.uint32) ^ salts[axis, 0])
-    by_word = mix_bits(words.astype(jnp.uint32) ^ salts[axis, 1])
-    bits = mix_bits(by_place[..., None] + by_word)[..., None] >> jnp.arange(_WORD, dtype=jnp.uint32) & 1
-    return (1 - 2 * bits.astype(jnp.float32)).reshape(*places.shape, _WORD * len(words))
-
-
-def _axes_by_role(layout: Layout) -> dict[Role, list[int]]:
-    axes: dict[Role, list[int]] = {"k": [], "m": [], "n": []}
-    for axis in range(len(layout.shape)):
-        axes[layout.role_of([axis])].append(axis)
-    return axes
-
-
-def _table(signs: Signs, window: Sequence[range], axes: Sequence[int], index: Array) -> Array:
-    """The product of the signs of `axes`, at a row-major `index` into their part of `window`."""
-    found = jnp.ones((*index.shape, 1), jnp.float32)
-    for axis in reversed(axes):
-        part = window[axis]
-        if len(part) >= index.size:
-            found *= signs(axis, part.start + part.step * (index % len(part)))
-        else:
-            found *= signs(axis, jnp.arange(part.start, part.stop, part.step))[index % len(part)]
-        index //= len(part)
-    return found
 
 
 def _of_term(term: Term, signs: Signs) -> Array:
     layout = term.layout
-    k, m, n = (partial(_table, signs, layout.window, axes) for axes in _axes_by_role(layout).values())
+    k, m, n = (partial(sign_table, signs, layout.window, axes) for axes in axes_by_role(layout).values())
     right = term.form.right
     right = product("ktn,nd->ktd", right, like_factor(n(jnp.arange(layout.size("n"))), right), term.form.precision)
     return jnp.sum(term.form.left_times(m) * right * k(jnp.arange(layout.size("k")))[:, None], axis=(0, 1))
@@ -82,23 +58,15 @@ def _of_array(term: Term, signs: Signs) -> Array:
     """Contracts the larger half of the axes by a matmul, which leaves the least to do entry by entry."""
     x = term.dense(stored=True).reshape(term.layout.shape or 1)
     window, halves = tuple(map(range, x.shape)), _halves(x.shape)
-    large, small = (_table(signs, window, axes, jnp.arange(_entries(x.shape, axes))) for axes in halves)
+    large, small = (sign_table(signs, window, axes, jnp.arange(_entries(x.shape, axes))) for axes in halves)
     x = x.transpose(*halves[0], *halves[1]).reshape(len(large), len(small))
     return jnp.sum(product("ij,id->jd", x, like_factor(large, x), term.form.precision) * small, axis=0)
-
-
-def _is_separable(term: Term) -> bool:
-    try:
-        _axes_by_role(term.layout)
-    except Unfactorable:
-        return False
-    return term.is_plain and term.form.has_factors
 
 
 def _scratch(term: Term) -> tuple[int, int]:
     """For one direction: the entries in the tables of signs, and the numbers that each example takes."""
     layout = term.layout
-    if not _is_separable(term):
+    if not is_separable(term):
         longest = _entries(layout.shape, _halves(layout.shape)[0])
         return longest, math.prod(layout.shape) // longest
     rows = 0 if term.form.is_lookup else layout.size("m")  # a lookup hashes its own ids
@@ -108,38 +76,38 @@ def _scratch(term: Term) -> tuple[int, int]:
 @partial(jax.jit, static_argnums=2)
 def _of_leaf(leaf: Factored, salts: Array, words: int) -> Array:
     if not leaf.terms or not leaf.shape[0]:
-        return jnp.zeros((leaf.shape[0], words * _WORD), wide_dtype(leaf.dtype))
+        return jnp.zeros((leaf.shape[0], words * WORD), wide_dtype(leaf.dtype))
 
     if mixture := unmixed(leaf):
         return mix(mixture[1], _of_leaf(mixture[0], salts, words))
 
     def project(term: Term, signs: Signs) -> Array:
-        if _is_separable(term):
+        if is_separable(term):
             return _of_term(term, signs)
         if term.is_multiple:
             return _of_array(term.unit(), signs) * term.form.right.reshape(())
         return _of_array(term, signs)
 
     table, each = np.max([_scratch(term) for term in leaf.terms], axis=0).tolist()
-    word_bytes = _WORD * np.float32().itemsize
+    word_bytes = WORD * np.float32().itemsize
     at_once = int(np.clip(current().working_bytes // (word_bytes * max(table, each)), 1, words))
     examples = max(1, current().working_bytes // (_LIVE_ARRAYS * word_bytes * at_once * each)) * current().devices
 
     def directions(numbers: Array) -> Array:
-        signs = partial(_signs, salts, numbers)
+        signs = partial(hashed_signs, salts, numbers)
 
         def chunk(part: Factored) -> tuple[None, Array]:
             return None, part.each(lambda terms: total(project(term, signs) for term in terms))
 
-        return scan_examples(chunk, leaf, examples)[1].reshape(leaf.shape[0], -1, _WORD).swapaxes(0, 1)
+        return scan_examples(chunk, leaf, examples)[1].reshape(leaf.shape[0], -1, WORD).swapaxes(0, 1)
 
     return map_chunks(directions, jnp.arange(words), at_once).swapaxes(0, 1).reshape(leaf.shape[0], -1)
 
 
 def _project(g: PyTree, key: Array, dim: int) -> Array:
-    words = -(-dim // _WORD)
+    words = -(-dim // WORD)
     leaves, _ = flatten(g)
-    salts = jax.random.bits(key, (len(leaves), max(len(leaf.shape) for leaf in leaves), 2), jnp.uint32)
+    salts = salts_for(leaves, key)
     parts = (_of_leaf(leaf, salt, words) for leaf, salt in zip(leaves, salts, strict=True))
     return total(parts)[:, :dim] / math.sqrt(dim)
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from perex._display import path_name
+from perex._display import path_keys, path_name
 from perex._forms.clipped import is_clipped_sum
 from perex._forms.factored import Factored, guarded, is_factored
 from perex._forms.provenance import valid_of
@@ -91,16 +91,22 @@ def flatten_deferred(g: PyTree) -> tuple[list[Factored], Any]:
 
 def like_params(v: PyTree, leaves: list[Factored], structure: Any, name: str = "v") -> list[Array]:
     """The leaves of `v` that go with `leaves`. It may also hold what has no gradient."""
-    found = dict(jax.tree.leaves_with_path(v))
+    return with_shapes(v, [leaf.leaf_shape for leaf in leaves], structure, name)
+
+
+def with_shapes(v: PyTree, shapes: Sequence[tuple[int, ...]], structure: Any, name: str = "v") -> list[Array]:
+    """The leaves of `v` that go with parameters of these shapes."""
+    found = {path_keys(path): x for path, x in jax.tree.leaves_with_path(v)}
     vectors = []
-    for path, leaf in jax.tree.leaves_with_path(structure.unflatten(leaves), is_leaf=is_factored):
-        if path not in found or np.shape(found[path]) != leaf.leaf_shape:
-            got = f"shape {np.shape(found[path])}" if path in found else "no such leaf"
+    for path, i in jax.tree.leaves_with_path(structure.unflatten(range(len(shapes)))):
+        x = found.get(path_keys(path))
+        if x is None or np.shape(x) != shapes[i]:
+            got = "no such leaf" if x is None else f"shape {np.shape(x)}"
             raise ValueError(
                 f"{name} must have the parameters' structure and shapes. {path_name(path)} has shape "
-                f"{leaf.leaf_shape}, but {name} has {got}."
+                f"{shapes[i]}, but {name} has {got}."
             )
-        vectors.append(jnp.asarray(found[path]))
+        vectors.append(jnp.asarray(x))
     return vectors
 
 

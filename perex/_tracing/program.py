@@ -15,11 +15,11 @@ from jax.extend.core import primitives as prims
 from perex._analysis.precision import highest_precision
 from perex._analysis.shardings import batch_mesh_axes
 from perex._chunks import chunk_size
-from perex._forms.examples import example_axes
+from perex._forms.examples import example_axes, split_examples
 from perex._forms.sums import Terms
 from perex._graphs.compat import all_equations, constants
 from perex._graphs.graph import Graph, Step, Value, evaluate, inline
-from perex._graphs.simplify import views_of
+from perex._graphs.simplify import views_of, without_repeats
 from perex._tracing.canonical import Mapping
 from perex._tracing.interpreter import Interpreter, Setting
 from perex._tracing.rules import RULES
@@ -69,6 +69,12 @@ class Cut:
         return outputs[: self.gradients], outputs[self.gradients :]
 
 
+def _with_one_object_for_each_value(values: list[Terms], found: list[Terms]) -> list[Terms]:
+    """Lets a statistic see by identity that several weights have the same factor."""
+    split, first = split_examples(found), dict[Value, Array]()
+    return split.with_own([first.setdefault(v, x) for v, x in zip(split_examples(values).own, split.own, strict=True)])
+
+
 class BatchAxis(NamedTuple):
     name: Any  # for collectives between examples, or None
     size: int
@@ -111,9 +117,9 @@ class Program:
         run.setting = run.setting._replace(mapping=mapping)
         trace = jax.make_jaxpr(lambda *xs: cut(*xs), return_shape=True, axis_env=axis.env)
         traced, outputs = trace(*(v.aval for v in run.graph.inputs))
-        held = constants(traced)
+        held, graph = constants(traced), inline(traced, constants_as_inputs=True)
         return cls(
-            graph=inline(traced, constants_as_inputs=True),
+            graph=without_repeats(graph) if storage.keeps_positions else graph,
             held=held,
             batched=[*[False] * len(held), *batched, False],
             structure=jax.tree.structure(outputs),
@@ -219,6 +225,7 @@ class Program:
 
         def pull(seed: Any) -> list[Terms]:
             """A seed is one number for all examples, or an array with an example axis."""
-            return mapped(backward, (residual_axes, 0 if jnp.ndim(seed) else None), example_axes(terms))(saved, seed)
+            found = mapped(backward, (residual_axes, 0 if jnp.ndim(seed) else None), example_axes(terms))(saved, seed)
+            return _with_one_object_for_each_value(terms, found)
 
         return Forward(pull, outputs)

@@ -30,6 +30,7 @@ RULES: dict[str, Rule] = {
 _LEAST_REPEATS = 8  # a broadcast that repeats less saves too little to be a form of its own
 
 Apply = Callable[[Interpreter, Step], Sequence[Terms]]
+Edit = Callable[[Term, Step], Term | None]
 
 
 def rule(*primitives: Primitive | str, linear: Any = (0,), starts: bool = False) -> Callable[[Apply], Apply]:
@@ -62,14 +63,20 @@ def _each(run: Interpreter, step: Step, v: Value, edit: Callable[[Term], Term | 
     return tuple(term for term in edited if term is not None)
 
 
-def _unary(*primitives: Primitive) -> Callable[[Callable[[Term, Step], Term | None]], Any]:
-    return lambda edit: rule(*primitives)(lambda run, step: [_each(run, step, step.inputs[0], lambda t: edit(t, step))])
+def unary_rule(*primitives: Primitive | str) -> Callable[[Edit], Edit]:
+    """Registers what a primitive with one operand and one result does to each term. None is zero."""
+
+    def register(edit: Edit) -> Edit:
+        rule(*primitives)(lambda run, step: [_each(run, step, step.inputs[0], lambda term: edit(term, step))])
+        return edit
+
+    return register
 
 
-_unary(prims.copy_p, prims.name_p, prims.sharding_constraint_p)(lambda term, _: term)
-_unary(prims.neg_p)(lambda term, _: term.times(-1, shared=True))
-_unary(prims.conj_p)(lambda term, _: term.conj())
-_unary(prims.transpose_p)(lambda term, step: term.transpose(step.params["permutation"]))
+unary_rule(prims.copy_p, prims.name_p, prims.sharding_constraint_p)(lambda term, _: term)
+unary_rule(prims.neg_p)(lambda term, _: term.times(-1, shared=True))
+unary_rule(prims.conj_p)(lambda term, _: term.conj())
+unary_rule(prims.transpose_p)(lambda term, step: term.transpose(step.params["permutation"]))
 
 
 @rule(prims.reduce_precision_p)
@@ -88,7 +95,7 @@ def _cast(run: Interpreter, step: Step) -> list[Terms]:
     return [_each(run, step, step.inputs[0], Term.real if before and not after else lambda term: term)]
 
 
-@_unary(prims.reshape_p, prims.squeeze_p)
+@unary_rule(prims.reshape_p, prims.squeeze_p)
 def _reshape(term: Term, step: Step) -> Term:
     order = step.params.get("dimensions") if step.primitive is prims.reshape_p else None
     return (term if order is None else term.transpose(order)).reshape(step.outputs[0].shape)
@@ -112,7 +119,7 @@ def _repeated(terms: Terms, shape: Shape) -> Terms:
     return (Term.of(materialise(terms, terms[0].layout.shape, jnp.float32)).broadcast(shape),)
 
 
-@_unary(prims.rev_p)
+@unary_rule(prims.rev_p)
 def _reverse(term: Term, step: Step) -> Term:
     for axis in step.params["dimensions"]:
         length = term.layout.shape[axis]
@@ -120,7 +127,7 @@ def _reverse(term: Term, step: Step) -> Term:
     return term
 
 
-@_unary(prims.slice_p)
+@unary_rule(prims.slice_p)
 def _slice(term: Term, step: Step) -> Term | None:
     p = step.params
     parts = map(range, p["start_indices"], p["limit_indices"], p["strides"] or itertools.repeat(1))

@@ -54,7 +54,7 @@ def summed_positions(run: Interpreter, step: Step) -> Term:
     """A bias is a weight whose activation is 1 at every position."""
     x, axes = jnp.asarray(run.array(step.inputs[0])), tuple(map(int, step.params["axes"]))
     right = _grouped(x, [], axes, [i for i in range(x.ndim) if i not in axes])  # [1, T, N]
-    left, uses = jnp.ones_like(right[..., :1]), (Use("left", right.shape[1]),)
+    left, uses = jnp.ones_like(right[..., :1]), (Use("left", right.shape[1], is_sum=True),)
     form = Outer(right=right, left=left, precision=run.setting.precision, uses=uses)
     return Term(form, Layout.of(step.outputs[0].shape, [("n", right.shape[2])]))
 

@@ -15,8 +15,9 @@ from perex._calling.batch import looks_like_key, mark_batch
 from perex._calling.combining import CONCATENATE, MEAN, SUM, Combiner, Parts
 from perex._calling.modules import is_module
 from perex._chunks import add
+from perex._curvature.kronecker import Kronecker
 from perex._numerics import PyTree, is_key
-from perex._stats.projection import PROJECTION_KEY
+from perex._stats.signs import PROJECTION_KEY
 
 _BY_NAME = {"sum": SUM, "mean": MEAN, "moments": SUM, "concatenate": CONCATENATE}
 
@@ -27,11 +28,16 @@ def _with_batch(combiner: Combiner, so_far: PyTree, new: PyTree, share: float) -
     return add(combiner.weighted(so_far, 1 - share), combiner.weighted(new, share))
 
 
+def as_arguments(batch: Any) -> tuple[Any, ...]:
+    """A tuple or a list is several arguments. Anything else is one."""
+    return tuple(batch) if isinstance(batch, (tuple, list)) and not hasattr(batch, "_fields") else (batch,)
+
+
 def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int, int]]:
     """Cuts and pads every batch to the size of the first. Yields it, that size, and how many are real."""
     size = 0
     for batch in batches:
-        args = tuple(batch) if isinstance(batch, (tuple, list)) and not hasattr(batch, "_fields") else (batch,)
+        args = as_arguments(batch)
         arguments = Arguments((0.0, *args), {}, 0)
         lengths = {np.shape(slot.value)[:1] for slot in arguments.slots if not looks_like_key(slot.value)}
         for slot in arguments.slots:
@@ -85,12 +91,43 @@ def _keys_to_fold(
     return folded
 
 
+def each_batch(
+    fn: Callable[..., PyTree], params: PyTree, batches: Iterable[Any], progress: bool, kwargs: dict[str, Any]
+) -> Iterator[tuple[PyTree, int]]:
+    """Yields the result of `fn` for each batch, and how many of its examples are real. Those come first."""
+    if "example_mask" in kwargs:
+        raise ValueError("perex sets example_mask itself here. Leave unwanted examples out of the batches.")
+    leaves, structure = jax.tree.flatten(kwargs, is_leaf=is_module)
+    shown = tqdm(
+        batches, total=len(batches) if isinstance(batches, Sized) else None, disable=not progress, unit="batch"
+    )
+    folded = None
+    for number, (args, size, real) in enumerate(_even_batches(shown)):
+        mask = np.arange(size) < real
+        folded = _keys_to_fold(fn, (params, *args), kwargs, mask, leaves) if folded is None else folded
+        fresh = [_folded(x, number) if i in folded else x for i, x in enumerate(leaves)]
+        # Waiting keeps a fast loader from queueing the whole data set, and the bar honest.
+        yield jax.block_until_ready(fn(params, *args, example_mask=mask, **structure.unflatten(fresh))), real
+    if folded is None:
+        raise ValueError("batches holds no examples. If it is an iterator, it may already be used up.")
+
+
+def _write(out: PyTree, start: int, rows: PyTree) -> None:
+    for target, x in zip(jax.tree.leaves(out), jax.tree.leaves(rows), strict=True):
+        if target.shape[1:] != x.shape[1:] or len(target) < start + len(x):
+            raise ValueError(
+                f"out has shape {target.shape}, but there are {start + len(x)} or more results of shape {x.shape[1:]}."
+            )
+        target[start : start + len(x)] = x
+
+
 def accumulate(
     fn: Callable[..., PyTree],
     params: PyTree,
     batches: Iterable[Any],
     *,
     combine: Literal["sum", "mean", "moments", "concatenate"] | None = None,
+    out: PyTree = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> PyTree:
@@ -104,6 +141,7 @@ def accumulate(
         params: Its first argument.
         batches: Any iterable. A tuple or list is several arguments; anything else is one.
         combine: How to combine the results of a function of your own, which must take `example_mask=`.
+        out: A NumPy array or memmap `[N, ...]` to write the per-example results into, or one for each of them.
         progress: Whether to show a progress bar.
         **kwargs: Passed to `fn`. Random keys among them are folded with each batch's number, apart from one for a
             projection.
@@ -125,25 +163,22 @@ def accumulate(
             "'concatenate'. Gram matrices and covariances need all examples at once: give them one large batch "
             "with microbatch_size, or concatenate perex.stats.project of each batch."
         )
-    if "example_mask" in kwargs:
-        raise ValueError("accumulate sets example_mask itself. Leave unwanted examples out of the batches.")
+    # A jitted EKFAC would find the eigenvectors of its basis again for every batch.
+    kwargs = {
+        name: x.diagonalised() if name == "basis" and isinstance(x, Kronecker) else x for name, x in kwargs.items()
+    }
     merged, stacked, seen = None, [], 0
-    leaves, structure = jax.tree.flatten(kwargs, is_leaf=is_module)
-    folded: list[int] = []
-    shown = tqdm(
-        batches, total=len(batches) if isinstance(batches, Sized) else None, disable=not progress, unit="batch"
-    )
-    for number, (args, size, real) in enumerate(_even_batches(shown)):
-        mask = np.arange(size) < real
-        folded = _keys_to_fold(fn, (params, *args), kwargs, mask, leaves) if number == 0 else folded
-        fresh = [_folded(x, number) if i in folded else x for i, x in enumerate(leaves)]
-        out = fn(params, *args, example_mask=mask, **structure.unflatten(fresh))
-        added, per_example = combiner.split(out)
-        stacked.append(jax.tree.map(lambda x, n=real: np.asarray(x)[:n], per_example))
+    for result, real in each_batch(fn, params, batches, progress, kwargs):
+        added, per_example = combiner.split(result)
+        merged = _with_batch(combiner, merged, added, real / (seen + real)) if seen else added
+        rows = jax.tree.map(lambda x, n=real: np.asarray(x)[:n], per_example)
+        if out is None:
+            stacked.append(rows)
+        else:
+            _write(out, seen, rows)
         seen += real
-        # Waiting keeps a fast loader from queueing the whole data set, and the bar honest.
-        merged = jax.block_until_ready(_with_batch(combiner, merged, added, real / seen) if number else added)
-    if not seen:
-        raise ValueError("batches holds no examples. If it is an iterator, it may already be used up.")
-    joined = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *stacked)
+    if out is None:
+        joined = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *stacked)
+    else:
+        joined = jax.tree.unflatten(jax.tree.structure(rows), [x[:seen] for x in jax.tree.leaves(out)])
     return combiner.join(Parts(merged, joined))

@@ -1,7 +1,8 @@
 """Transforms that give several results from one backward pass, in the memory of a microbatch."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -19,6 +20,8 @@ from perex._forms.factored import guarded, is_factored
 from perex._forms.provenance import is_mean, remember
 from perex._numerics import PyTree
 from perex._stats import clipping
+from perex._stats.factors import MultipliedOut
+from perex._tracing.storage import ALL_FACTORS
 from perex._transforms.gradients import Function
 
 Statistic = Callable[[PyTree], PyTree]
@@ -98,7 +101,17 @@ def grad_stats(
     if not given or not all(map(callable, given)):
         raise TypeError("grad_stats needs a function as summed= or per_example=, such as perex.stats.sum or norm.")
     job = Job(_UsersStatistics(summed, per_example), _ADDED_THEN_CONCATENATED, runs_users_code=True)
-    return transform(Convention(fun, argnums, has_aux, **options), job)
+    how = Convention(fun, argnums, has_aux, **options)
+    usual, with_all_factors = transform(how, job), transform(how, replace(job, storage=ALL_FACTORS))
+
+    @functools.wraps(usual)
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return usual(*args, **kwargs)
+        except MultipliedOut:  # the statistic asks `stats.factors` for what would have been multiplied out
+            return with_all_factors(*args, **kwargs)
+
+    return transformed
 
 
 class ClipReport(NamedTuple):

@@ -10,7 +10,9 @@ import jax
 from perex._calling.arguments import Arguments, Structure
 from perex._calling.call import Call, Convention, Options
 from perex._calling.job import FACTORS, Job
+from perex._calling.plan import Plan
 from perex._calling.transform import Engine
+from perex._curvature.kfac import outline_of
 from perex._display import format_bytes, format_count, html_table, path_name, text_table
 from perex._forms.examples import split_examples
 from perex._forms.sparse_rows import is_sparse
@@ -19,6 +21,7 @@ from perex._forms.term import SUMMED
 from perex._mesh import with_automatic_axes
 from perex._numerics import Static, usual_promotion
 from perex._stats.leaf_norms import multiply_adds, uses_factors
+from perex._tracing.storage import ALL_FACTORS
 from perex._transforms.gradients import Function
 from perex._transforms.sparse import SparsePlan, rows_or_array
 from perex._tuning import pinned, requested, site_of, tuning_for
@@ -38,6 +41,7 @@ class Row(NamedTuple):
     bytes: int
     dense_bytes: int
     reason: str
+    block: str = ""  # its block under KFAC
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,11 +61,20 @@ class Explanation:
         def cells(row: Row) -> list[object]:
             flops = f"{format_count(row.flops)} / {format_count(row.dense_flops)}"
             size = f"{format_bytes(row.bytes)} / {format_bytes(row.dense_bytes)}"
-            return [row.name, "×".join(map(str, row.shape)), row.form, row.method, flops, size, row.reason]
+            return [row.name, "×".join(map(str, row.shape)), row.form, row.method, flops, size, row.block, row.reason]
 
         totals = [sum(getattr(row, name) for row in self.rows) for name in _ADDING_UP]
         total = Row("total", (), "", "", reason="", **dict(zip(_ADDING_UP, totals, strict=True)))
-        header: list[object] = ["parameter", "shape", "form", "method", "FLOPs / full", "bytes / full", "note"]
+        header: list[object] = [
+            "parameter",
+            "shape",
+            "form",
+            "method",
+            "FLOPs / full",
+            "bytes / full",
+            "KFAC block",
+            "note",
+        ]
         return [header, *map(cells, self.rows), cells(total)]
 
     def __repr__(self) -> str:
@@ -95,20 +108,36 @@ def _row(name: str, terms: Terms, like: Any, batch: int) -> Row:
     return Row(name, like.shape, form, method, flops, dense_flops, stored, batch * size * like.dtype.itemsize, reason)
 
 
+@usual_promotion
+def _blocks(plan: Plan, arrays: list[Any]) -> dict[int, str]:
+    """Each gradient's block under KFAC, which takes only real parameters."""
+    gradients = plan.trace.types.gradients
+    if any(g.dtype.kind == "c" for g in gradients):
+        return {}
+    everything = plan.with_job(storage=ALL_FACTORS)
+    found = jax.eval_shape(lambda: Static(outline_of(everything.whole_batch(arrays, None)))).value
+    return dict(zip(jax.tree.leaves(plan.structure.fill(range(len(gradients)))), found.descriptions(), strict=True))
+
+
 def _per_example(how: Convention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     call = Call(how, args, kwargs)
     arrays = [slot.value for slot in call.slots]
-    choices = tuning_for(site_of(arrays), requested())
+    choices, job = tuning_for(site_of(arrays), requested()), Job(FACTORS.statistic)
 
     @with_automatic_axes
     def trace(arrays: list[Any]) -> Static:
-        plan, *_ = Engine(how, Job(FACTORS.statistic)).plan(call)
+        plan, closed_over, _ = Engine(how, job).plan(call, None, job)
         with pinned(choices):
             program = usual_promotion(plan.program)()
-            size = plan.sizes(program).examples
+            size, blocks = plan.sizes(program).examples, _blocks(plan, [*closed_over, *arrays])
         leaves = zip(_names(plan.structure, len(program.terms)), program.terms, plan.trace.types.gradients, strict=True)
         caption = f"Per-example gradients for a batch of {call.size}, in microbatches of {size}"
-        return Static(Explanation(tuple(_row(*leaf, call.size) for leaf in leaves), caption))
+        return Static(
+            Explanation(
+                tuple(_row(*leaf, call.size)._replace(block=blocks.get(i, "")) for i, leaf in enumerate(leaves)),
+                caption,
+            )
+        )
 
     return trace(arrays).value
 

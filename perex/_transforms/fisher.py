@@ -1,52 +1,30 @@
-"""The true Fisher information."""
+"""The Fisher information: its diagonal, the whole operator, and its Kronecker-factored approximations."""
 
-from dataclasses import dataclass
-from typing import Any, Unpack
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Unpack, get_args
 
 from jax import Array
 
 from perex._calling.call import Convention, Options
-from perex._calling.combining import MEAN
+from perex._calling.combining import MEAN, SUM
 from perex._calling.job import Job
 from perex._calling.likelihoods import FisherRoots, Likelihood
-from perex._calling.microbatch import Microbatch, Seeded
-from perex._calling.transform import Engine, named_after
-from perex._forms.factored import Factored
-from perex._numerics import PyTree, abs2, safe_sqrt
-from perex._stats.moments import mean_of_squares
+from perex._calling.transform import Bound, Engine, Result, named_after, transform
+from perex._curvature.fisher import Diagonal, Fisher, product_job
+from perex._curvature.kfac import MOST_SIDE, Approximation, Eigenvalues, Factors, check_real
+from perex._curvature.kronecker import Kronecker
+from perex._numerics import PyTree, check_count
+from perex._tracing.storage import ALL_FACTORS, Storage
 from perex._transforms.gradients import Function
 
 
-@dataclass(frozen=True)
-class _Diagonal:
-    samples: int
-
-    def __call__(self, batch: Microbatch) -> PyTree:
-        count = batch.total.astype(float) * self.samples
-
-        def of_some(leaves: list[Seeded], seeds: int) -> list[Array]:
-            return [mean_of_squares(with_equal_squares(leaf, seeds), count) for leaf in leaves]
-
-        return batch.fill(batch.sum_over_seeds(of_some))
-
-
-def with_equal_squares(leaf: Seeded, seeds: int) -> Factored:
-    """Gradients whose Σ|g|² is that over examples and seeds."""
-    as_stored = leaf.split.joined()
-    if not any(leaf.has_seed_axis):
-        return as_stored
-    if len(as_stored.terms) == 1 and as_stored.terms[0].form.positions == 1 and sum(leaf.has_seed_axis) == 1:
-        # Each entry is one product with one seeded factor, whose squares can be summed first.
-        return leaf.edited(lambda x: safe_sqrt(abs2(x).sum(1)))
-    return leaf.each_an_example(seeds)
-
-
-def of_likelihood(how: Convention, job: Job, roots: FisherRoots) -> Function:
-    """The transform for a job whose cotangents are `roots`. It also takes `sample_key=`."""
+def _of_likelihood(how: Convention, job: Job, roots: FisherRoots, run: Callable[..., Result] | None = None) -> Function:
+    """The transform for a job whose cotangents are `roots`. `run(engine, args, kwargs, key=)` may stand in for the engine."""
     engine = Engine(how, job)
 
     def transformed(*args: Any, sample_key: Array | None = None, **kwargs: Any) -> Any:
-        found = engine(args, kwargs, key=roots.checked_key(sample_key))
+        found = (run or Engine.__call__)(engine, args, kwargs, key=roots.checked_key(sample_key))
         return (found.result, found.aux) if how.has_aux else found.result
 
     return named_after(how.fun, transformed, job.combiner.with_aux() if how.has_aux else job.combiner)
@@ -84,5 +62,177 @@ def fisher_diag(
         [5.0, 2.0]
     """
     roots = FisherRoots(likelihood, samples)
-    job = Job(_Diagonal(samples or 1), MEAN, roots)
-    return of_likelihood(Convention(apply, argnums, has_aux, **options), job, roots)
+    job = Job(Diagonal(samples or 1), MEAN, roots)
+    return _of_likelihood(Convention(apply, argnums, has_aux, **options), job, roots)
+
+
+def fisher(
+    apply: Function,
+    likelihood: Likelihood,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    *,
+    samples: int | None = None,
+    **options: Unpack[Options],
+) -> Function:
+    """The Fisher information, or Gauss-Newton matrix, (1/B) Σᵢ Jᵢᵀ Hᵢ Jᵢ, as an operator.
+
+    Jᵢ is the Jacobian of example i's outputs, and Hᵢ the likelihood's Fisher in them. See Schraudolph, "Fast Curvature
+    Matrix-Vector Products for Second-Order Gradient Descent" (2002).
+
+    Args:
+        apply: `apply(params, x)` returns logits or means, `[B, ...]`.
+        likelihood: As for `fisher_diag`.
+        samples: As for `fisher_diag`. None is exact.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the `Fisher`.
+
+    Example:
+        >>> apply, w, x = lambda w, x: x @ w, jnp.ones((2, 1)), jnp.array([[1.0, 2.0], [3.0, 0.0]])
+        >>> perex.fisher(apply, "gaussian")(w, x).mv(w).tolist()
+        [[6.0], [3.0]]
+    """
+    roots = FisherRoots(likelihood, samples)
+
+    def operator(bound: Bound, bind: Callable[[Job], Bound]) -> Fisher:
+        types = bound.plan.trace.types
+        check_real([g.dtype for g in types.gradients])
+        return Fisher(bound, bind(product_job(roots, types.output)), roots)
+
+    def run(engine: Engine, *call: Any, key: Array | None) -> Result:
+        return engine(*call, key=key, instead=operator)
+
+    job = Job(Diagonal(samples or 1), MEAN, roots)
+    transformed = _of_likelihood(Convention(apply, argnums, has_aux, **options), job, roots, run)
+    vars(transformed).update(perex_combiner=None)  # an operator needs all its examples at once
+    return transformed
+
+
+def _factors(approximation: Approximation, max_side: int, samples: int | None = None) -> Factors:
+    if approximation not in get_args(Approximation):
+        raise ValueError(f"approximation must be 'expand' or 'reduce'; got {approximation!r}.")
+    check_count("max_side", max_side)
+    return Factors(approximation, int(max_side), samples or 1)
+
+
+def kfac(
+    apply: Function,
+    likelihood: Likelihood,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    *,
+    approximation: Approximation = "expand",
+    max_side: int = MOST_SIDE,
+    samples: int | None = None,
+    **options: Unpack[Options],
+) -> Function:
+    """The Fisher with one block A ⊗ G for each weight: the mean of a aᵀ over positions, times (1/B) Σᵢₜ c cᵀ.
+
+    Here a is an activation and c a cotangent. A table's A is diagonal, a bias has the block G, and any other parameter
+    gets its exact diagonal. See Martens and Grosse, "Optimizing Neural Networks with Kronecker-factored Approximate
+    Curvature" (2015), and Eschenhagen et al., "Kronecker-Factored Approximate Curvature for Modern Neural Network
+    Architectures" (2023).
+
+    Args:
+        apply: `apply(params, x)` returns logits or means, `[B, ...]`.
+        likelihood: As for `fisher_diag`.
+        samples: As for `fisher_diag`. None is exact.
+        approximation: `"expand"` takes each position as an example of its own. `"reduce"` first averages an example's
+            activations and sums its cotangents.
+        max_side: A side that is wider than this, such as a vocabulary, gets a diagonal factor.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the `Kronecker`.
+
+    Example:
+        >>> apply, w, x = lambda w, x: x @ w, jnp.ones((2, 1)), jnp.array([[1.0, 2.0], [3.0, 0.0]])
+        >>> perex.kfac(apply, "gaussian")(w, x).dense().tolist()
+        [[5.0, 1.0], [1.0, 2.0]]
+    """
+    roots = FisherRoots(likelihood, samples)
+    job = Job(_factors(approximation, max_side, samples), SUM, roots, ALL_FACTORS)
+    return _of_likelihood(Convention(apply, argnums, has_aux, **options), job, roots)
+
+
+def empirical_kfac(
+    fun: Function,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    *,
+    approximation: Approximation = "expand",
+    max_side: int = MOST_SIDE,
+    **options: Unpack[Options],
+) -> Function:
+    """The blocks A ⊗ G of `kfac`, with the cotangents of a loss. They approximate (1/B) Σᵢ gᵢ gᵢᵀ.
+
+    See Martens and Grosse, "Optimizing Neural Networks with Kronecker-factored Approximate Curvature" (2015).
+
+    Args:
+        fun: The batched loss.
+        approximation: `"expand"` takes each position as an example of its own. `"reduce"` first averages an example's
+            activations and sums its cotangents.
+        max_side: A side that is wider than this, such as a vocabulary, gets a diagonal factor.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that gives the `Kronecker`.
+
+    Example:
+        >>> float(perex.empirical_kfac(lambda w, x: (x @ w).mean())(jnp.ones(2), jnp.array([[3.0, 4.0]])).trace())
+        25.0
+    """
+    job = Job(_factors(approximation, max_side), SUM, storage=ALL_FACTORS)
+    return transform(Convention(fun, argnums, has_aux, **options), job)
+
+
+def ekfac(
+    apply: Function,
+    likelihood: Likelihood,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    *,
+    samples: int | None = None,
+    **options: Unpack[Options],
+) -> Function:
+    """KFAC's eigenvectors U, with the eigenvalues that fit the Fisher F best: diag(Uᵀ F U).
+
+    See George et al., "Fast Approximate Natural Gradient Descent in a Kronecker-factored Eigenbasis" (2018).
+
+    Args:
+        apply: `apply(params, x)` returns logits or means, `[B, ...]`.
+        likelihood: As for `fisher_diag`.
+        samples: As for `fisher_diag`. None is exact.
+        argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
+        has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        **options: Those of [`per_example_grad`][perex.per_example_grad].
+
+    Returns:
+        A function that takes `basis=`, the result of `kfac`, and gives a `Kronecker`.
+
+    Example:
+        >>> apply, w, x = lambda w, x: x @ w, jnp.ones((2, 1)), jnp.array([[1.0, 2.0], [3.0, 0.0]])
+        >>> basis = perex.kfac(apply, "gaussian")(w, x)
+        >>> round(float(perex.ekfac(apply, "gaussian")(w, x, basis=basis).trace()), 3)
+        7.0
+    """
+    roots = FisherRoots(likelihood, samples)
+
+    def run(engine: Engine, args: tuple[PyTree, ...], kwargs: dict[str, Any], key: Array | None) -> Result:
+        basis = kwargs.pop("basis", None)
+        if not isinstance(basis, Kronecker):
+            raise TypeError("EKFAC corrects the result of perex.kfac. Pass that to the returned function as basis=.")
+        basis = basis.diagonalised()
+        found = engine(args, kwargs, basis, key=key)
+        return replace(found, result=replace(found.result, bases=basis.bases))
+
+    job = Job(Eigenvalues(samples or 1), SUM, roots, Storage(compacts=False))
+    return _of_likelihood(Convention(apply, argnums, has_aux, **options), job, roots, run)

@@ -1,6 +1,7 @@
 """Per-example gradients, their norms, and their clipped sum."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Unpack
 
 from perex._calling.call import Convention, Options
@@ -11,7 +12,7 @@ from perex._forms.factored import guarded
 from perex._numerics import PyTree
 from perex._stats import basic, clipping, norms
 from perex._stats.layer_norms import layer_norms
-from perex._tracing.storage import Storage
+from perex._tracing.storage import ALL_FACTORS, Storage
 
 Function = Callable[..., Any]
 
@@ -74,7 +75,9 @@ def per_example_value_and_grad(
     return transform(Convention(fun, argnums, has_aux, **options), _ARRAYS, with_values=True)
 
 
-def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **options: Unpack[Options]) -> Function:
+def factored_grad(
+    fun: Function, argnums: Any = 0, has_aux: bool = False, *, keep_factors: bool = False, **options: Unpack[Options]
+) -> Function:
     """Every example's gradient, kept as its factors: gᵢ = Σₜ activationᵢₜ ⊗ cotangentᵢₜ.
 
     The result holds the factors of the whole batch. To work in the memory of a microbatch, use `grad_stats`. See
@@ -84,6 +87,7 @@ def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **opti
         fun: The batched loss.
         argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
         has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
+        keep_factors: Whether to keep factors that are larger than their product, and those of biases, for `stats.factors`.
         **options: Those of [`per_example_grad`][perex.per_example_grad].
 
     Returns:
@@ -94,7 +98,8 @@ def factored_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **opti
         >>> perex.factored_grad(loss)(jnp.ones((100, 100)), jnp.ones((8, 100)))
         Factored(shape=(8, 100, 100), dtype=float32, form=outer, size=6.4 kB for 320 kB)
     """
-    return transform(Convention(fun, argnums, has_aux, **options), FACTORS, then=guarded)
+    job = replace(FACTORS, storage=ALL_FACTORS) if keep_factors else FACTORS
+    return transform(Convention(fun, argnums, has_aux, **options), job, then=guarded)
 
 
 def factored_value_and_grad(

@@ -11,10 +11,9 @@ from perex._calling.call import Convention, Options
 from perex._calling.combining import CONCATENATE, SUM
 from perex._calling.cotangents import EachOutput
 from perex._calling.job import Job
-from perex._calling.microbatch import Microbatch
+from perex._calling.microbatch import Microbatch, flat
 from perex._calling.transform import Bound, Engine, named_after
-from perex._chunks import map_chunks, scan_chunks
-from perex._forms.examples import map_examples, split_examples
+from perex._chunks import scan_chunks
 from perex._forms.factored import Factored
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree
@@ -24,25 +23,13 @@ from perex._transforms.gradients import Function
 from perex._transforms.outputs import Packing, packed
 
 
-def each_seed(batch: Microbatch) -> list[Factored]:
-    """The gradient for every seed. Each array has the two leading axes [B, seeds]."""
-    own = jax.vmap(lambda seed: split_examples(batch.pull(seed)).own)
-    stacked = map_chunks(own, jnp.arange(batch.seeds), batch.seeds_at_once)
-    return split_examples(batch.pull()).with_own([jnp.swapaxes(x, 0, 1) for x in stacked])
-
-
-def flat(leaves: list[Factored]) -> list[Factored]:
-    """Takes each seed of each example as an example."""
-    return map_examples(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), leaves)
-
-
 def _jacobians(batch: Microbatch) -> PyTree:
     """Leaves [B, outputs, *leaf.shape]."""
     output = batch.outputs[0].shape[1:]
     if batch.has_output_axes:
         arrays = [jax.lax.collapse(leaf.dense(), 1, 1 + len(output)) for leaf in batch.pull()]
     else:
-        arrays = [leaf.dense().reshape(batch.size, batch.seeds, *leaf.leaf_shape) for leaf in flat(each_seed(batch))]
+        arrays = [leaf.dense().reshape(batch.size, batch.seeds, *leaf.leaf_shape) for leaf in flat(batch.each_seed())]
     return batch.fill(arrays)
 
 
@@ -169,11 +156,11 @@ def ntk(
         (8, 5)
     """
     how = packed(Convention(fun, argnums, has_aux, **options), holomorphic)
-    job = Job(each_seed, cotangents=EachOutput(), returns="factors")
+    job = Job(Microbatch.each_seed, cotangents=EachOutput(), returns="factors")
     engine = Engine(how, job)
 
     def transformed(*args: Any, other: Any = None, **kwargs: Any) -> Any:
-        instead = (lambda bound: bound) if trace else None
+        instead = (lambda bound, _: bound) if trace else None
         found = engine(args, kwargs, instead=instead)
         first, second, (packing, aux) = found.result, None, found.aux
         _check_holomorphic(packing, found.facts.dtypes, holomorphic)

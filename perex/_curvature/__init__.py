@@ -1,0 +1,1 @@
+"""The Fisher information beyond its diagonal: as an operator, and as Kronecker products."""
