@@ -46,9 +46,8 @@ def train(x: np.ndarray, y: np.ndarray) -> Any:
     for number, rows in enumerate(np.random.default_rng(0).integers(len(x), size=(301, BATCH))):
         params, state, report = step(params, state, x[rows], y[rows])
         if number % 100 == 0:
-            print(
-                f"  step {number:3}: loss {report.losses.mean():.3f}, {np.mean(report.norms > jobs.MAX_NORM):.0%} clipped"
-            )
+            clipped = np.mean(report.norms > jobs.MAX_NORM)
+            print(f"  step {number:3}: loss {report.losses.mean():.3f}, {clipped:.0%} clipped")
     return params
 
 

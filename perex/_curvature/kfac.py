@@ -25,6 +25,7 @@ from perex._routines.products import like_factor, product
 from perex._routines.symmetric import second_moment
 from perex._stats.inner import overlapping
 from perex._stats.moments import mean_of_squares
+from perex._stats.trees import total
 from perex._tuning import current
 
 Approximation = Literal["expand", "reduce"]
@@ -100,7 +101,7 @@ def _design(leaves: list[Factored], biases: list[bool], most_side: int) -> _Desi
             has_ids = any(leaf.terms[j].form.is_lookup for j in terms)
             are_diagonal = has_ids or not 1 < rows <= most_side, not 1 < columns <= most_side
             products = []
-            for j, activation in ((j, side) for j in terms for side in sides[j]):
+            for j, activation in [(term, side) for term in terms for side in sides[term]]:
                 left, right = (
                     number_of(_Source(i, j, activation, *pair)) for pair in zip(OTHER_SIDE, are_diagonal, strict=True)
                 )
@@ -224,7 +225,7 @@ class Factors:
             live = jnp.broadcast_to(batch.valid[:, None, None], form.right.shape[:3])
             nonzero = [sums[partner].nonzero for partner in design.partners[number]]
             if all(x is not None for x in nonzero):
-                live &= sum(nonzero) > 0
+                live &= total(cast(list[Array], nonzero)) > 0
             means.append(_of_activations(recipe, form, live, self.approximation))
         return Kronecker(count, means, [], outline)
 
@@ -279,7 +280,7 @@ class Eigenvalues:
             def of_example(terms: Terms) -> Terms:
                 inside = terms_in(block, terms)
                 if inside is None:
-                    whole = block.layout.to_core(block.layout.crop(sum(term.dense() for term in terms)))
+                    whole = block.layout.to_core(block.layout.crop(total(term.dense() for term in terms)))
                     return (Term.of(on_both_sides(whole, *bases, transposed=True)),)
                 return tuple(rotated(term, bases) for term in inside)
 

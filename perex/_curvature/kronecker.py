@@ -127,7 +127,7 @@ class Kronecker(Invertible):
         return self.means[block.eigenvalues].value, [None if i is None else self.bases[i] for i in block.bases]
 
     def _by_blocks(self, v: list[Array], of_block: Callable[[Block, Array], Array], elsewhere: Any = 0) -> PyTree:
-        """Maps each block's part of `v`, [K, M, N]. Entries in no block have no curvature, and are scaled by `elsewhere`."""
+        """Maps each block's part of `v`, [K, M, N]. Entries in no block are scaled by `elsewhere`."""
         results = [x * elsewhere for x in v]
         for block in self.outline.blocks:
             layout = block.layout

@@ -28,20 +28,22 @@ _ERROR = 100  # in each entry, in units of the last place
 def _low_rank(values: np.ndarray, damping: float, most_rank: int) -> tuple[np.ndarray, np.ndarray] | None:
     """U [r, M] and V [r, N] whose product is 1 / (values + damping) in every entry, or None if r would be too large.
 
-    This is Gaussian elimination. For values xᵢ yⱼ, what it has left is the matrix itself times p(xᵢ) q(yⱼ).
+    This is Gaussian elimination on 1 / (xy + λ), with pivots (s, λ / s). What it leaves is the matrix itself times
+    p(x) q(y), where p = Π (s − x) / (s + x), and q is alike. Each pivot is where one of them is largest.
     """
     tolerance, values = _ERROR * float(np.finfo(values.dtype).eps), values.astype(np.float64)
     i, j = np.unravel_index(values.argmax(), values.shape)
     x, y = values[:, j], values[i] / (values[i, j] or 1)
-    p, q, rows, columns = np.ones_like(x), np.ones_like(y), [], []
+    p, q = np.sign(x), np.sign(y)
+    rows, columns = [1 - p, p], [np.full_like(y, 1 / damping), (1 - q) / damping]  # where x or y is zero
     while np.abs(p).max() * np.abs(q).max() > tolerance / 2:
-        if len(rows) == most_rank:
+        if len(rows) >= most_rank:
             return None
-        i, j = np.abs(p).argmax(), np.abs(q).argmax()
-        by_row, by_column = 1 / (x * y[j] + damping), 1 / (x[i] * y + damping)
-        rows.append(p * by_row / abs(p[i] * by_row[i]))
-        columns.append(q * by_column * abs(p[i]))
-        p, q = -damping * p * (x - x[i]) * by_row, q * (y - y[j]) * by_column
+        in_rows = np.abs(p).max() >= np.abs(q).max()
+        s = x[np.abs(p).argmax()] if in_rows else damping / y[np.abs(q).argmax()]
+        rows.append(p * 2 * s / (s + x))
+        columns.append(q / (s * y + damping))
+        p, q = p * (s - x) / (s + x), q * (s * y - damping) / (s * y + damping)
     u, v, damped = np.array(rows), np.array(columns), values + damping
     # EKFAC's values are no such product, and then this fails.
     is_exact = np.abs(u.T @ v * damped - 1).max() <= tolerance

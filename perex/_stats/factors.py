@@ -40,8 +40,8 @@ class Factors:
 
 def _of_form(form: Form, side: Side, layout: Layout) -> Factors:
     left = cast(Rows, form).ids if form.is_lookup else form.left_factor()
-    arrays = [x[0] if len(x) == 1 else x for x in (left, form.right)]
-    return Factors(*arrays, layout) if side == "left" else Factors(*arrays[::-1], layout.swapped())
+    left, right = (x[0] if len(x) == 1 else x for x in (left, form.right))
+    return Factors(left, right, layout) if side == "left" else Factors(right, left, layout.swapped())
 
 
 @statistic
@@ -69,8 +69,8 @@ def factors(leaf: Factored) -> tuple[Factors, ...]:
         forms = jax.vmap(lambda form: form.by_activation())(term.form) if term.is_plain else {}
         if not forms:
             raise MultipliedOut(
-                f"This leaf ({leaf.form}) is not kept as activations and cotangents. If it is a bias, or is smaller than "
-                "its factors, pass keep_factors=True to perex.factored_grad. Otherwise, use perex.stats.dense."
+                f"This leaf ({leaf.form}) is not kept as activations and cotangents. If it is a bias, or is "
+                "smaller than its factors, pass keep_factors=True to perex.factored_grad. Otherwise, use stats.dense."
             )
         found += [jax.vmap(lambda f, s=side, t=term: _of_form(f, s, t.layout))(form) for side, form in forms.items()]
     return tuple(found)

@@ -1,7 +1,7 @@
 """Sketches: each parameter is projected from both sides, to a small matrix.
 
-The longest axis of a leaf gives the sketch's columns, and all its other axes together give the rows. That depends on the
-leaf's shape alone, so any two forms of one gradient get the same sketch.
+The longest axis of a leaf gives the sketch's columns, and all its other axes together give the rows. That depends on
+the leaf's shape alone, so any two forms of one gradient get the same sketch.
 """
 
 import math

@@ -281,6 +281,8 @@ def _worthwhile(run: Interpreter, step: Step, make: Callable[[Interpreter, Step]
         raise Unfactorable
     out = step.outputs[0]
     fixed = [v for v in step.inputs if v not in run.varying]
+    if run.setting.storage.keeps_positions and len(fixed) == 1 and fixed[0] in run.cotangents:
+        fixed = []  # a loss that is linear in the output gives all examples one cotangent
     if len(fixed) == 2 or (fixed and sum(v.nbytes for v in step.inputs) > out.nbytes):
         raise Unfactorable
     term = make(run, step)

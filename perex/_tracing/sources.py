@@ -27,7 +27,9 @@ _MOST_OFFSETS = 1024
 
 def _grouped(x: Array, *groups: Sequence[int]) -> Array:
     """Transposes `x` and merges each group of axes into one."""
-    moved = jnp.transpose(x, [axis for group in groups for axis in group])
+    order = [axis for group in groups for axis in group]
+    longer = [axis for axis in order if x.shape[axis] != 1]
+    moved = x if longer == sorted(longer) else jnp.transpose(x, order)
     return moved.reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
 
 

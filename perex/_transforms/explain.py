@@ -64,7 +64,7 @@ class Explanation:
             return [row.name, "×".join(map(str, row.shape)), row.form, row.method, flops, size, row.block, row.reason]
 
         totals = [sum(getattr(row, name) for row in self.rows) for name in _ADDING_UP]
-        total = Row("total", (), "", "", reason="", **dict(zip(_ADDING_UP, totals, strict=True)))
+        total = Row._make(["total", (), "", "", *totals, "", ""])
         header: list[object] = [
             "parameter",
             "shape",

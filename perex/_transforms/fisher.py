@@ -20,7 +20,7 @@ from perex._transforms.gradients import Function
 
 
 def _of_likelihood(how: Convention, job: Job, roots: FisherRoots, run: Callable[..., Result] | None = None) -> Function:
-    """The transform for a job whose cotangents are `roots`. `run(engine, args, kwargs, key=)` may stand in for the engine."""
+    """The transform for a job whose cotangents are `roots`. `run(engine, args, kwargs, key=)` may call the engine."""
     engine = Engine(how, job)
 
     def transformed(*args: Any, sample_key: Array | None = None, **kwargs: Any) -> Any:

@@ -87,7 +87,7 @@ def factored_grad(
         fun: The batched loss.
         argnums: The argument to differentiate, a tuple of them, or an `nnx.DiffState`.
         has_aux: Whether the function returns `(output, aux)`. The result is then `(result, aux)`.
-        keep_factors: Whether to keep factors that are larger than their product, and those of biases, for `stats.factors`.
+        keep_factors: Whether to keep all factors for `stats.factors`, even those larger than their product.
         **options: Those of [`per_example_grad`][perex.per_example_grad].
 
     Returns:

@@ -128,7 +128,7 @@ def test_tied_and_wide_weights():
 
 
 def test_explain_shows_each_block():
-    loss = lambda p, x: mlp(p, x * p["scale"]).sum()
+    loss = lambda p, x: jnp.sin(mlp(p, x * p["scale"])).sum()
     rows = perex.explain(loss)(P | {"scale": normal(5)}, X)
     assert [row.block for row in rows] == ["5² ⊗ 6²", "6²", "4² ⊗ 6²", "4²", "exact diagonal"]
 
