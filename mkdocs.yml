@@ -41,6 +41,7 @@ nav:
       - gradients.md
       - privacy.md
       - second-order.md
+      - curvature.md
       - sparse.md
       - flax-optax.md
       - devices.md

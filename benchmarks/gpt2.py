@@ -59,12 +59,17 @@ def pretrained() -> GPT2:
     return model
 
 
+def tokens(texts: list[str], length: int) -> np.ndarray:
+    """`[texts, length]`. A short text is repeated to fill its row."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile()
+    return np.array([np.resize(tokenizer.encode(text + "\n").ids, length) for text in texts])
+
+
 def text() -> Array:
     """English prose that is at hand: the descriptions of scikit-learn's data sets."""
     loaders = datasets.load_digits, datasets.load_iris, datasets.load_wine, datasets.load_diabetes
     prose = " ".join(word for load in loaders for word in load().DESCR.split() if any(map(str.isalpha, word)))
-    ids = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile().encode(prose).ids
-    return jnp.array(ids[: BATCH * (LENGTH + 1)]).reshape(BATCH, -1)
+    return jnp.asarray(tokens([prose], BATCH * (LENGTH + 1))).reshape(BATCH, -1)
 
 
 def loss(model: GPT2, ids: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Writes docs/performance.md and its chart from results.json: `python -m benchmarks.report`."""
+"""Writes the performance pages and their chart from the stored figures: `python -m benchmarks.report`."""
 
 import itertools
 import json
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 
+from benchmarks import studies
 from benchmarks.gpu import report as gpu
 from benchmarks.jobs import JOBS
 from benchmarks.markdown import marked, number, table
@@ -130,11 +131,11 @@ def lazy_row(label: str, key: str, f: dict[str, Any]) -> list[Any]:
     ]
 
 
-def page() -> str:
+def _tables() -> str:
     runs = json.loads(RESULTS.read_text())
 
     def for_each_run(make: Callable[[dict[str, Any]], str]) -> str:
-        return "\n\n".join(f"### {label}\n\n{make(run)}" for label, run in runs.items())
+        return "\n\n".join(f"#### {label}\n\n{make(run)}" for label, run in runs.items())
 
     def times(name: str, first: str) -> str:
         found = list(section(runs, name))
@@ -145,9 +146,10 @@ def page() -> str:
 
     return (
         Path(__file__)
-        .with_name("performance.template.md")
+        .with_name("performance-tables.template.md")
         .read_text()
         .format(
+            **studies.tables(),
             gpu_speeds=gpu.speed_tables(),
             gpu_models=gpu.model_table(),
             runs=table(
@@ -204,6 +206,11 @@ def page() -> str:
     )
 
 
+def pages() -> dict[str, str]:
+    summary = Path(__file__).with_name("performance.template.md").read_text().format(gpu_summary=gpu.summary_table())
+    return {"performance.md": summary, "performance-tables.md": _tables()}
+
+
 def chart() -> None:
     label, run = next(iter(json.loads(RESULTS.read_text()).items()))
     figure, axes = plt.subplots(1, 3, figsize=(11, 4.4), sharex=True, sharey=True, layout="constrained")
@@ -224,5 +231,6 @@ def chart() -> None:
 
 
 if __name__ == "__main__":
-    (DOCS / "performance.md").write_text(page())
+    for name, text in pages().items():
+        (DOCS / name).write_text(text)
     chart()

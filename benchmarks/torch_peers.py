@@ -67,7 +67,7 @@ class _GPT(nn.Module):
         return self.head(self.norm(x))
 
 
-def _build(problem: Problem) -> tuple[nn.Module, Tensor, Tensor]:
+def build(problem: Problem) -> tuple[nn.Module, Tensor, Tensor]:
     params, _, x, y = problem.args
     x, y, layers = torch.tensor(np.asarray(x)), torch.tensor(np.asarray(y)).long(), []
     if problem.name == "gpt":
@@ -196,4 +196,4 @@ def peers(problem: Problem, job: str, *, dense_fits: bool) -> dict[str, Contende
             makers |= {"Opacus ghost": _ghost} if job != "dense" and name != "gpt" else {}
     if name in ("mlp", "cnn") and job in _EXTENSIONS and importlib.util.find_spec("backpack"):
         makers["BackPACK"] = _backpack
-    return {peer: contender(make(job, *_build(problem))) for peer, make in makers.items()}
+    return {peer: contender(make(job, *build(problem))) for peer, make in makers.items()}

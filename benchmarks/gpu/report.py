@@ -51,6 +51,15 @@ def speed_tables() -> str:
     return "\n\n".join(sections)
 
 
+def summary_table() -> str:
+    label, run = next(iter(json.loads(cells.RESULTS.read_text()).items()))
+    rows = (
+        [make(models.DTYPES["bf16"]).description, *_row(run, name, "bf16", "estimated" in label)[3:6]]
+        for name, make in models.WORKLOADS.items()
+    )
+    return table(["Model", *(_HEADINGS[job] for job in cells.JOBS[:3])], rows)
+
+
 def model_table() -> str:
     rows = ([f"`{name}`", make(models.DTYPES["bf16"]).description] for name, make in models.WORKLOADS.items())
     return table(["Model", ""], rows)

@@ -19,7 +19,6 @@ class Fact(NamedTuple):
 Facts = frozenset[Fact]
 Judge = Callable[[Step, Step, list[Facts]], Facts]
 
-SIZES = 11, 13  # close, so that both traces take the same paths, and with no common factor
 RANDOM = (prims.random_bits_p, prims.random_gamma_p, prims.rng_bit_generator_p, prims.rng_uniform_p)
 
 
@@ -50,7 +49,9 @@ def constants_differ(a: Step, b: Step) -> bool:
     return any(isinstance(x, KNOWN) and not np.array_equal(x, y, equal_nan=True) for x, y in scalars)
 
 
-def propagate(jaxprs: Sequence[object], inputs: Sequence[Facts], judge: Judge) -> list[Facts]:
+def propagate(
+    jaxprs: Sequence[object], inputs: Sequence[Facts], judge: Judge, of_constant: Callable[[Value], Facts]
+) -> list[Facts]:
     """The facts of each output. `judge` gets a step from each trace and the facts of its inputs."""
     graphs: dict[int, Graph] = {}
 
@@ -63,8 +64,10 @@ def propagate(jaxprs: Sequence[object], inputs: Sequence[Facts], judge: Judge) -
             raise Unaligned
         env = dict(zip(small.inputs, inputs, strict=True))
         for a, b in zip(small.steps, large.steps, strict=True):
-            env.update(zip(a.outputs, visit(a, b, [env.get(v, frozenset()) for v in a.inputs]), strict=True))
-        return [env.get(v, frozenset()) for v in small.outputs]
+            env.update(
+                zip(a.outputs, visit(a, b, [env[v] if v in env else of_constant(v) for v in a.inputs]), strict=True)
+            )
+        return [env[v] if v in env else of_constant(v) for v in small.outputs]
 
     def loop(bodies: Sequence[object], known: list[Facts], first: int, count: int) -> list[Facts]:
         while True:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from perex._chunks import merges_itself
 from perex._numerics import PyTree
 
 
@@ -42,7 +43,7 @@ class Combiner:
         """Weights the means in a result for a `share` of the examples, after which results add."""
 
         def of_part(rule: Combine, part: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: x * share, part) if rule is Combine.MEAN else part
+            return jax.tree.map(lambda x: x * share, part, is_leaf=merges_itself) if rule is Combine.MEAN else part
 
         return jax.tree.map(of_part, self.rules, added)
 

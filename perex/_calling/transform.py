@@ -166,11 +166,13 @@ def _labelled(gradients: PyTree, source: Source) -> PyTree:
     return jax.tree.map(lambda x: remember(x, source), gradients, is_leaf=is_factored)
 
 
-def named_after(fun: Callable[..., Any], wrapper: Callable[..., Any], combiner: Combiner | None = None) -> Any:
-    """Gives `wrapper` the name of `fun`, for profiles and error messages, and the `combiner` for `accumulate`."""
+def named_after(
+    fun: Callable[..., Any], wrapper: Callable[..., Any], combiner: Combiner | None = None, *, takes_mask: bool = True
+) -> Any:
+    """Gives `wrapper` the name of `fun`, for profiles and error messages, and what `accumulate` must know."""
     functools.update_wrapper(wrapper, fun, assigned=("__name__", "__qualname__"), updated=())
     del vars(wrapper)["__wrapped__"]  # the signature differs: it takes example_mask
-    vars(wrapper).update(perex_combiner=combiner)
+    vars(wrapper).update(perex_combiner=combiner, perex_takes_mask=takes_mask)
     return wrapper
 
 

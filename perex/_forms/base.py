@@ -170,6 +170,10 @@ class Form(ABC):
 
         return self.along(role, cut)
 
+    def at_entries(self, core: Array) -> Array:
+        """For a lookup: the entries of `core`, [K, M, N], that go with those of `right`."""
+        raise Unfactorable
+
     def respaced(self, old: range, new: range, height: int) -> "Form":
         """Moves the rows `old` to `new` in matrices of `height`, and drops the others. Only a lookup can."""
         raise Unfactorable

@@ -54,6 +54,11 @@ class Rows(Form):
         """The rows of `v`, [K, M, X], at this form's ids: [K, T, X]."""
         return jax.vmap(lambda v, ids: v.at[ids].get(mode="fill", fill_value=0))(v, self.ids)
 
+    def at_entries(self, core: Array) -> Array:
+        if len(core) == 1:  # a plain lookup, which a sparse gradient can move before the steps that made `core`
+            return core[0].at[self.ids].get(mode="clip")
+        return self.read(core)
+
     def read_product(self, product: Form) -> Array:
         """`read` of a product of the same sizes, without multiplying out its other rows."""
         pick = jax.vmap(lambda left, ids: left.at[:, ids].get(mode="clip"))
@@ -90,9 +95,6 @@ class Rows(Form):
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         return rows(self.ids)
-
-    def without(self, rows: Array, columns: Array) -> Self:
-        return replace(self, right=jnp.where(rows.at[self.ids].get(mode="clip")[..., None] | columns, 0, self.right))
 
     def respaced(self, old: range, new: range, height: int) -> Self:
         number, rest = jnp.divmod(self.ids - old.start, old.step)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -122,9 +123,19 @@ class Term:
 
     def broadcast(self, shape: Shape) -> "Term":
         """Repeats the term along the axes on which it has length 1."""
+        if self.form.is_lookup and self.is_plain:
+            return self._with_repeated_columns(shape)
         roles: list[Role] = ["n" if old == new else "m" for old, new in zip(self.layout.shape, shape, strict=True)]
         layout = Layout.of(shape, zip(roles, shape, strict=True))
         return Term(Broadcast(self.dense().reshape(1, 1, -1), layout.size("m")), layout)
+
+    def _with_repeated_columns(self, shape: Shape) -> "Term":
+        term = self
+        for axis, (old, new) in enumerate(zip(self.layout.shape, shape, strict=True)):
+            if old != new:
+                form = term._edited("n", partial(jnp.repeat, repeats=new, axis=axis - len(shape)))
+                term = Term(form, term.layout.resized(axis, range(new), new))
+        return term
 
     def stack(self) -> "Term":
         """Takes an extra leading axis of every array as a new first axis of the parameter."""
@@ -207,6 +218,11 @@ class Term:
 
     def _with_scaled_factor(self, x: Array, axes: Sequence[int], shared: bool) -> "Term":
         """Multiplies one factor by `x`, which varies along `axes` of the block."""
+        if self.form.is_lookup and any(self.layout.share("n")[i] < self.layout.block[i] for i in axes):
+            scales, right = self._at_entries(x), widen(self.form.right)
+            # Positions that hold no row must stay zero, and a zero discards a NaN as it does in `masked`.
+            is_dropped = ((scales == 0) & ~jnp.isfinite(right)) | ((right == 0) & ~jnp.isfinite(scales))
+            return self.edited(lambda form: replace(form, right=jnp.where(is_dropped, 0, right * widen(scales))))
         if self._spans_matrices_and_columns(axes):  # as the output channels of a grouped convolution do
             first_row = tuple(slice(1) if n > 1 else slice(None) for n in self.layout.share("m"))
             scales = self._layout_without_left().to_core(jnp.broadcast_to(x, self.layout.block)[first_row])  # [K, 1, N]
@@ -220,6 +236,9 @@ class Term:
             raise Unfactorable  # with a multiplier it keeps its form, which pairs with more terms
         return replace(self, form=self._edited(role, lambda factor: like_factor(widen(factor) * widen(x), factor)))
 
+    def _at_entries(self, x: Array) -> Array:
+        return self.form.at_entries(self.layout.to_core(jnp.broadcast_to(x, self.layout.block)))
+
     def _spans_matrices_and_columns(self, axes: Sequence[int]) -> bool:
         matrices, _, columns = map(self.layout.share, ROLES)
         spans_both = any(matrices[i] > 1 for i in axes) and any(columns[i] > 1 for i in axes)
@@ -229,6 +248,9 @@ class Term:
     def selected(self, mask: Array) -> "Term":
         """Keeps the entries where a shared `mask` is True. Unlike a product, this discards a NaN in the others."""
         mask, term = jnp.broadcast_to(mask, self.layout.shape), self
+        if self.form.is_lookup:
+            kept = self._at_entries(self.layout.crop(mask))
+            return self.edited(lambda form: replace(form, right=jnp.where(kept, form.right, 0)))
         if not self.form.is_shared and self.layout.size("k") == 1:
             core = self.layout.to_core(self.layout.crop(mask))[0]
             term = self.edited(lambda form: form.without(~core.any(1), ~core.any(0)))

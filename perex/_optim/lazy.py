@@ -3,13 +3,15 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
-from perex._forms.sparse_rows import SparseRows, is_sparse
+from perex._forms.factored import is_factored
+from perex._forms.sparse_rows import holds_sparse, is_sparse
 from perex._mesh import with_automatic_axes
-from perex._numerics import PyTree
-from perex._optim.rowwise import state_tables
+from perex._numerics import PyTree, abs2
+from perex._optim.rowwise import Rows, own_rows, prove
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -40,26 +42,37 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     @jax.jit
     def on_rows(updates: PyTree, state: optax.OptState, params: PyTree, extra: dict[str, Any]) -> Any:
         gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
-        arrays, state_structure = jax.tree.flatten(state)
-        tables = [None if i is None else gradients[i] for i in state_tables(inner, updates, state, params, extra)]
-        own = [g if is_sparse(g) else None for g in gradients]
-        weights = None if params is None else list(map(_read, own, structure.flatten_up_to(params)))
-        # Reading everything before writing anything lets XLA write in place.
-        weights, rows = jax.lax.optimization_barrier((weights, list(map(_read, tables, arrays))))
-        steps, new = inner.update(
-            structure.unflatten(g.rows if is_sparse(g) else g for g in gradients),
-            state_structure.unflatten(rows),
-            None if weights is None else structure.unflatten(weights),
-            **extra,
-        )
-        steps = [x if g is None else g.with_rows(x) for g, x in zip(own, structure.flatten_up_to(steps), strict=True)]
-        written = [
-            x if g is None else g.write(old, x) for g, old, x in zip(tables, arrays, jax.tree.leaves(new), strict=True)
-        ]
-        return structure.unflatten(steps), jax.tree.structure(new).unflatten(written)
+        proof, tables = prove(inner, updates, state, params, extra), own_rows(gradients)
+        stored, state_structure = jax.tree.flatten(state)
+        blocks = _Blocks(gradients)
+        if proof.needs_all_rows:
+            dense = structure.unflatten(g.dense() if is_sparse(g) else g for g in gradients)
+            whole_steps, new = inner.update(dense, state, params, **extra)
+            steps = list(map(blocks.read, tables, structure.flatten_up_to(whole_steps)))
+            new_arrays = list(map(blocks.read, proof.state, jax.tree.leaves(new)))
+        else:
+            weights = (
+                None
+                if params is None
+                else structure.unflatten(map(blocks.read, tables, structure.flatten_up_to(params)))
+            )
+            rows = state_structure.unflatten(map(blocks.read, proof.state, stored))
+            weights, rows = lax.optimization_barrier(
+                (weights, rows)
+            )  # reading all before writing lets XLA write in place
+            touched = structure.unflatten(_as_block(g.rows, g.axes) if is_sparse(g) else g for g in gradients)
+            found, new = inner.update(touched, rows, weights, **extra)
+            steps, new_arrays = structure.flatten_up_to(found), jax.tree.leaves(new)
+        steps = [g.with_rows(_as_rows(x, g.axes)) if is_sparse(g) else x for g, x in zip(gradients, steps, strict=True)]
+        written = list(map(blocks.write, proof.state, stored, new_arrays))
+        return structure.unflatten(steps), jax.tree.unflatten(jax.tree.structure(new), written)
 
     def update(updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any) -> Any:
-        if not any(map(is_sparse, jax.tree.leaves(updates, is_leaf=is_sparse))):
+        if any(map(is_factored, jax.tree.leaves(updates, is_leaf=is_factored))):
+            raise ValueError(
+                "perex.optim.lazy takes the batch's gradient. Compute it with sparse_grad, not factored_grad."
+            )
+        if not holds_sparse(updates):
             return inner.update(updates, state, params, **extra)
         if any(map(callable, extra.values())):
             raise ValueError(
@@ -70,5 +83,43 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _read(gradient: SparseRows | None, x: Array) -> Array:
-    return x if gradient is None else gradient.read(x)
+def _as_block(rows: Array, axes: tuple[int, ...]) -> Array:
+    """An optimizer sees the touched rows as a table of the same rank: they lie along the first indexed axis."""
+    return jnp.expand_dims(jnp.moveaxis(rows, 0, axes[0]), axes[1:])
+
+
+def _as_rows(block: Array, axes: tuple[int, ...]) -> Array:
+    return jnp.moveaxis(jnp.squeeze(block, axes[1:]), axes[0], 0)
+
+
+class _Blocks:
+    """Reads and writes the touched rows of arrays. A spare place is like an untouched row: real, with no gradient."""
+
+    def __init__(self, gradients: list[Any]) -> None:
+        self.gradients = gradients
+
+    def read(self, of: Rows | None, x: Array) -> Array:
+        return x if of is None else _as_block(self.gradients[of.table].read(x, of.axes), of.axes)
+
+    def write(self, of: Rows | None, old: Array, new: Array) -> Array:
+        return (
+            new if of is None else self.gradients[of.table].scattered(lax.scatter, old, _as_rows(new, of.axes), of.axes)
+        )
+
+
+def global_norm(updates: PyTree) -> Array:
+    """The L2 norm of a whole gradient or update, √(Σ |x|²), some of whose leaves may be `SparseRows`.
+
+    Args:
+        updates: A tree from `sparse_grad`, or from an optimizer.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(jnp.ones((9, 1)), jnp.array([2, 2]))
+        >>> float(perex.optim.global_norm(g))
+        2.0
+    """
+    leaves = jax.tree.leaves(updates, is_leaf=is_sparse)
+    return jnp.sqrt(sum(abs2(x.rows if is_sparse(x) else jnp.asarray(x)).sum() for x in leaves))

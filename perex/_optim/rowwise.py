@@ -1,33 +1,24 @@
 """Finds which of an optimizer's state belongs to a table's rows, and refuses one that needs them all."""
 
 import re
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 import optax
 
-from perex._analysis.growth import (
-    RANDOM,
-    Facts,
-    Unaligned,
-    constants_differ,
-    extend,
-    facts,
-    find,
-    growing_axes,
-    join,
-    propagate,
-)
+from perex._analysis.growth import Facts, Unaligned, facts, join, propagate
+from perex._analysis.rowwise import ANYTHING, CLIPPED_UPDATE, REASONS, SIGNED, judge, of_constant
 from perex._forms.sparse_rows import is_sparse
 from perex._graphs.graph import Step
 from perex._numerics import PyTree
 
-# These act row by row, but hold a row's gradient back for a step at which it may not be touched.
-_DELAYING = (optax.MultiStepsState, optax.ApplyEvery, optax.LookaheadState)
+# These act row by row, but leave a row's step half done until another, at which it may not be touched.
+_DELAYING = (optax.MultiStepsState, optax.ApplyEvery, optax.LookaheadState, optax.contrib.SAMState)
 _FAMILIAR = {
     "FactoredState": "Adafactor", "scale_by_trust_ratio": "LAMB, LARS or Fromage", "MultiStepsState": "MultiSteps",
-    "ApplyEvery": "apply_every", "MuonState": "Muon", "ScaleBySM3State": "SM3",
+    "ApplyEvery": "apply_every", "MuonState": "Muon", "ScaleBySM3State": "SM3", "SAMState": "SAM",
+    "DAdaptAdamWState": "D-Adaptation", "ProdigyState": "Prodigy", "MomoState": "MoMo", "MomoAdamState": "MoMo",
 }  # fmt: skip
 
 
@@ -35,7 +26,7 @@ def _refuse(names: list[str], why: str) -> NoReturn:
     shown = ", ".join(f"{_FAMILIAR[name]} ({name})" if name in _FAMILIAR else name for name in dict.fromkeys(names))
     raise ValueError(
         f"perex.optim.lazy cannot run {shown or 'this optimizer'} on the touched rows alone: {why}. Give the tables "
-        "a row-wise optimizer such as Adam or Adagrad with optax.multi_transform, or use jax.grad without lazy."
+        "Adam, Adagrad or perex.optim.rowwise_adagrad with optax.multi_transform, or use jax.grad without lazy."
     )
 
 
@@ -52,91 +43,88 @@ def _state_names(state: PyTree, holding: Any = None) -> list[str]:
     return [name for name in names if name not in ("EmptyState", "MaskedNode")]
 
 
-def _with_rows(updates: PyTree, heights: list[int], tree: PyTree) -> PyTree:
-    """The types of `tree`, like params, with these numbers of rows in the tables."""
-    gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
-    return structure.unflatten(
-        jax.ShapeDtypeStruct((height, *g.shape[1:]) if is_sparse(g) else g.shape, x.dtype)
-        for height, g, x in zip(heights, gradients, structure.flatten_up_to(tree), strict=True)
-    )
+class Rows(NamedTuple):
+    """Says that an array has the rows of one table."""
+
+    table: int  # the table's place among the leaves of the updates
+    axes: tuple[int, ...]  # those of the array that go with the table's indexed ones
+
+    def resized(self, x: Any, lengths: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        new = dict(zip(self.axes, lengths, strict=True))
+        return jax.ShapeDtypeStruct([new.get(axis, n) for axis, n in enumerate(x.shape)], x.dtype)
 
 
-def state_tables(
-    tx: optax.GradientTransformationExtraArgs, updates: PyTree, state: PyTree, params: PyTree, extra: dict[str, Any]
-) -> list[int | None]:
-    """For each array of `state`, the leaf of `updates` whose rows it has, if any.
+class Proof(NamedTuple):
+    state: list[Rows | None]  # for each array of the state
+    needs_all_rows: bool  # for a norm of the update, in which untouched rows have a part
 
-    Table i is made i + 1 rows taller, and what belongs to it grows by as much. The update must then
-    be the same program on those tables as on the touched rows.
-    """
-    gradients, arrays = jax.tree.leaves(updates, is_leaf=is_sparse), jax.tree.leaves(state)
-    delaying = [
-        x for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _DELAYING)) if isinstance(x, _DELAYING)
-    ]
-    for node in delaying:
-        _refuse([type(node).__name__], "it accumulates over steps, and a row may be untouched when its turn comes")
-    touched = [len(g.rows) if is_sparse(g) else 0 for g in gradients]
-    taller = [g.shape[0] + i + 1 if is_sparse(g) else 0 for i, g in enumerate(gradients)]
-    like = updates if params is None else params
-    grown = jax.tree.leaves(jax.eval_shape(tx.init, _with_rows(updates, taller, like)))
-    if len(grown) != len(arrays):
+
+def own_rows(gradients: list[Any]) -> list[Rows | None]:
+    """For the gradients and the parameters."""
+    return [Rows(i, g.axes) if is_sparse(g) else None for i, g in enumerate(gradients)]
+
+
+def _types(arrays: list[Any], rows: list[Rows | None], lengths: dict[int, tuple[int, ...]]) -> list[Any]:
+    return [x if of is None else of.resized(x, lengths[of.table]) for x, of in zip(arrays, rows, strict=True)]
+
+
+def _rows_of_state(state: PyTree, grown: PyTree, gradients: list[Any]) -> list[Rows | None]:
+    """`grown` is the state for tables of which number i is i + 1 longer, so what belongs to it has grown by as much."""
+    arrays, found = jax.tree.leaves(state), list[Rows | None]()
+    if len(jax.tree.leaves(grown)) != len(arrays):
         raise ValueError(
             "The optimizer's state does not match these gradients. Make it with init, from the same parameters."
         )
-    tables: list[int | None] = []
-    for new, x in zip(grown, arrays, strict=True):
-        i = None if new.shape == np.shape(x) else new.shape[0] - len(x) - 1
-        if i is not None and not (
-            0 <= i < len(gradients) and x.shape == gradients[i].shape == (len(x), *new.shape[1:])
-        ):
-            _refuse(_state_names(state, x)[-1:], "its state is not one value for each entry of the table")
-        tables.append(i)
+    for x, new in zip(arrays, jax.tree.leaves(grown), strict=True):
+        if new.shape == np.shape(x):
+            found.append(None)
+            continue
+        axes = tuple(axis for axis, (n, m) in enumerate(zip(np.shape(x), new.shape, strict=False)) if n != m)
+        table = new.shape[axes[0]] - x.shape[axes[0]] - 1 if axes and new.ndim == x.ndim else -1
+        g = gradients[table] if 0 <= table < len(gradients) else None
+        if g is None or not is_sparse(g) or [x.shape[axis] for axis in axes] != [g.shape[axis] for axis in g.axes]:
+            _refuse(_state_names(state, x)[-1:], "its state is not so many values for each row of the table")
+        found.append(Rows(table, axes))
+    return found
 
-    def trace(heights: list[int]) -> Any:
-        types = (
-            x if i is None else jax.ShapeDtypeStruct((heights[i], *x.shape[1:]), x.dtype)
-            for i, x in zip(tables, arrays, strict=True)
+
+def prove(
+    tx: optax.GradientTransformationExtraArgs, updates: PyTree, state: PyTree, params: PyTree, extra: dict[str, Any]
+) -> Proof:
+    """Refuses `tx`, unless its update is the same program on the touched rows as on taller tables, row by row."""
+    for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _DELAYING)):
+        if isinstance(node, _DELAYING):
+            _refuse([type(node).__name__], "one of its steps finishes another, and a row may be untouched by then")
+    gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
+    weights, tables = gradients if params is None else structure.flatten_up_to(params), own_rows(gradients)
+    touched = {i: (len(g.rows), *[1] * len(g.axes[1:])) for i, g in enumerate(gradients) if is_sparse(g)}
+    taller = {i: tuple(gradients[i].shape[axis] + i + 1 for axis in gradients[i].axes) for i in touched}
+    grown = jax.eval_shape(tx.init, structure.unflatten(_types(weights, tables, taller)))
+    of_state = _rows_of_state(state, grown, gradients)
+
+    def trace(lengths: dict[int, tuple[int, ...]]) -> Any:
+        inputs = (
+            structure.unflatten(_types(gradients, tables, lengths)),
+            jax.tree.unflatten(jax.tree.structure(state), _types(jax.tree.leaves(state), of_state, lengths)),
+            None if params is None else structure.unflatten(_types(weights, tables, lengths)),
         )
-        weights = None if params is None else _with_rows(updates, heights, params)
-        inputs = _with_rows(updates, heights, updates), jax.tree.structure(state).unflatten(types), weights
         return jax.make_jaxpr(lambda xs, more: tx.update(*xs, **more))(inputs, extra)
 
-    marks = [facts("gradient") if is_sparse(g) else facts() for g in gradients]
-    marks += [facts() if i is None else facts("stored") for i in tables]
-    marks += [] if params is None else [facts("stored") if is_sparse(g) else facts() for g in gradients]
-    marks += [facts()] * len(jax.tree.leaves(extra))
-    whole = trace(taller)
+    whole, unknown = trace(taller), facts(ANYTHING, SIGNED)
+    marks: list[Facts] = [facts(SIGNED) if is_sparse(g) else unknown for g in gradients]
+    marks += [unknown] * (len(whole.in_avals) - len(marks))
     try:
-        known = join(*propagate((trace(touched), whole), marks, _judge))
+        known = join(*propagate((trace(touched), whole), marks, judge, of_constant))
     except (Unaligned, ValueError):
         _refuse(
             _state_names(state), "it treats tables of different heights differently (label them by name, not shape)"
         )
-    for name, why in _REASONS.items():
-        if (fault := find(known, name)) and fault.step:
+    faults = {fact.name: fact.step for fact in known if fact.step}
+    for name, why in REASONS.items():
+        if name in faults and name != CLIPPED_UPDATE:
             familiar = [name for name in _state_names(state) if name in _FAMILIAR]
-            _refuse([*_culprit(fault.step), *familiar] or _state_names(state), why)
-    return tables
-
-
-_REASONS = {
-    "whole": "it takes a statistic over all rows of the table",
-    "height": "it depends on the number of rows, in its formula or in a mask or label chosen by shape",
-    "noise": "it draws noise for every row",
-}
-
-
-def _judge(a: Step, b: Step, inputs: list[Facts]) -> Facts:
-    known, grows = join(*inputs), growing_axes(a.outputs[0], b.outputs[0])
-    if constants_differ(a, b):
-        return extend(known, "height", a)
-    if a.primitive in RANDOM and grows:
-        return extend(known, "noise", a)
-    pools = not grows and any(map(growing_axes, a.inputs, b.inputs))
-    # A norm of the gradient or of the update is the same without the untouched rows, where both are zero.
-    if len(grows) > 1 or (pools and (np.prod(a.outputs[0].shape) > 1 or not find(known, "gradient"))):
-        return extend(known, "whole", a)
-    return known
+            _refuse([*_culprit(faults[name]), *familiar] or _state_names(state), why)
+    return Proof(of_state, CLIPPED_UPDATE in faults)
 
 
 def _culprit(step: Step) -> list[str]:

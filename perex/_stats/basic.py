@@ -8,6 +8,7 @@ from perex import _chunks
 from perex._forms.clipped import is_clipped_sum
 from perex._forms.factored import Factored, is_factored
 from perex._forms.provenance import note_mean, with_mask
+from perex._forms.sparse_rows import holds_sparse, is_sparse
 from perex._numerics import PyTree
 from perex._stats.bounded import needs_check, sums
 from perex._stats.regroup import weighted_sums
@@ -40,7 +41,9 @@ def as_array(leaf: Factored) -> Array:
 
 @statistic
 def sum(g: PyTree, weights: Array | None = None) -> PyTree:
-    """The weighted sum Σᵢ wᵢ gᵢ. It also takes the total from `clipped_sum`, and gives its plain arrays.
+    """The weighted sum Σᵢ wᵢ gᵢ.
+
+    It also gives the plain arrays of a total from `clipped_sum`, and adds up sparse gradients that `scan` has stacked.
 
     Args:
         g: Per-example gradients, from `factored_grad` or `per_example_grad`, or any subtree of them.
@@ -56,10 +59,19 @@ def sum(g: PyTree, weights: Array | None = None) -> PyTree:
     """
     if any(map(is_clipped_sum, jax.tree.leaves(g, is_leaf=is_clipped_sum))):
         return _of_clipped_sums(g, weights)
+    if holds_sparse(g):
+        return _of_stacked(g, weights)
     leaves, structure = flatten_deferred(g)
     if weights is not None and jnp.shape(weights)[1:] == leaves[0].shape[:1]:
         return structure.unflatten(weighted_sums(g, jnp.asarray(weights)))
     return structure.unflatten(sums(leaves, None if weights is None else usable_weights(leaves, weights)))
+
+
+def _of_stacked(g: PyTree, weights: Array | None) -> PyTree:
+    """The results of `sparse_grad` for several microbatches."""
+    if weights is not None or any(x.sealed.ndim != 2 for x in jax.tree.leaves(g, is_leaf=is_sparse) if is_sparse(x)):
+        raise ValueError("The sum of sparse gradients takes those that one scan has stacked, and no weights.")
+    return jax.tree.map(lambda x: x.summed() if is_sparse(x) else x.sum(0), g, is_leaf=is_sparse)
 
 
 def _of_clipped_sums(g: PyTree, weights: Array | None) -> PyTree:

@@ -109,10 +109,17 @@ def _broadcast(run: Interpreter, step: Step) -> list[Terms]:
     return [_repeated(_each(run, step, operand, lambda term: term.reshape(aligned)), shape)]
 
 
+def _are_lookups(terms: Terms) -> bool:
+    """A lookup can read any array at its own rows, even one that differs between examples."""
+    return bool(terms) and all(term.form.is_lookup and term.is_plain for term in terms)
+
+
 def _repeated(terms: Terms, shape: Shape) -> Terms:
     """Broadcasts terms of the same rank to `shape`, if they have no factors to lose by that."""
     if not terms or terms[0].layout.shape == shape:
         return terms
+    if _are_lookups(terms):
+        return tuple(term.broadcast(shape) for term in terms)
     size = math.prod(terms[0].layout.shape)
     if math.prod(shape) < _LEAST_REPEATS * size or sum(term.size for term in terms) < size:
         raise Unfactorable
@@ -205,11 +212,11 @@ def _add(run: Interpreter, step: Step) -> list[Terms]:
 
 def _multiplied(run: Interpreter, step: Step, v: Value, x: Array, by: Value) -> list[Terms]:
     shape, shared = step.outputs[0].shape, by not in run.varying
-    if not run.is_factored(v) or (v.shape != shape and not shared):
+    if not run.is_factored(v) or (v.shape != shape and not (shared or _are_lookups(run.terms(v)))):
         raise Unfactorable
     if v.shape != shape:
         aligned = tuple(term.reshape(v.shape or (1,) * len(shape)) for term in run.terms(v))
-        return [tuple(term.multiply(x, shared=True) for term in _repeated(aligned, shape))]
+        return [tuple(term.multiply(x, shared=shared) for term in _repeated(aligned, shape))]
     return [_each(run, step, v, lambda term: term.multiply(x, shared=shared))]
 
 
@@ -229,7 +236,7 @@ def _divide(run: Interpreter, step: Step) -> list[Terms]:
 def _select(run: Interpreter, step: Step) -> list[Terms]:
     which, *cases = step.inputs
     factors = any(not t.form.is_array for v in cases if run.is_factored(v) for t in run.terms(v))
-    if which in run.varying or len(cases) != 2 or not factors:
+    if len(cases) != 2 or not factors or (which in run.varying and not _are_lookups(sum(map(run.terms, cases), ()))):
         raise Unfactorable
 
     def part(i: int) -> Terms:
@@ -298,8 +305,18 @@ def _scatter_add(run: Interpreter, step: Step) -> list[Terms]:
     return [(*run.terms(step.inputs[0]), sources.scattered_rows(run, step))]
 
 
-@rule(prims.dynamic_update_slice_p, linear=(), starts=True)
+@rule(prims.dynamic_update_slice_p, starts=True)
 def _update_slice(run: Interpreter, step: Step) -> list[Terms]:
     if not run.is_zero(step.inputs[0]):
-        raise Unfactorable
+        return list(_zeroed_part(run, step))
     return [(sources.updated_rows(run, step),)]
+
+
+@rule(prims.scatter_p)
+def _zeroed_part(run: Interpreter, step: Step) -> list[Terms]:
+    """The gradient through `table.at[0].set(0)`, which is zero in that row."""
+    operand, update = step.inputs[0], step.inputs[2 if step.primitive is prims.scatter_p else 1]
+    if not (run.is_factored(operand) and run.is_zero(update) and _are_lookups(run.terms(operand))):
+        raise Unfactorable
+    (kept,) = step.bind([jnp.ones(operand.shape, operand.aval.dtype), *map(run.array, step.inputs[1:])])
+    return [tuple(term.selected(kept != 0) for term in run.terms(operand))]

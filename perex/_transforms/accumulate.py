@@ -16,6 +16,7 @@ from perex._calling.combining import CONCATENATE, MEAN, SUM, Combiner, Parts
 from perex._calling.modules import is_module
 from perex._chunks import add
 from perex._curvature.kronecker import Kronecker
+from perex._forms.sparse_rows import is_sparse
 from perex._numerics import PyTree, is_key
 from perex._stats.signs import PROJECTION_KEY
 
@@ -33,8 +34,8 @@ def as_arguments(batch: Any) -> tuple[Any, ...]:
     return tuple(batch) if isinstance(batch, (tuple, list)) and not hasattr(batch, "_fields") else (batch,)
 
 
-def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int, int]]:
-    """Cuts and pads every batch to the size of the first. Yields it, that size, and how many are real."""
+def _even_batches(batches: Iterable[Any], pads: bool) -> Iterator[tuple[tuple[Any, ...], int, int]]:
+    """If it `pads`, gives every batch the size of the first. Yields it, its size, and how many are real."""
     size = 0
     for batch in batches:
         args = as_arguments(batch)
@@ -43,7 +44,7 @@ def _even_batches(batches: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], int
         for slot in arguments.slots:
             slot.is_key = looks_like_key(slot.value) and (is_key(slot.value) or np.shape(slot.value) not in lengths)
         count = mark_batch(arguments, list(range(1, len(args) + 1)))
-        size = size or count
+        size = (size if pads else 0) or count
         for start in range(0, count, size or 1):
             real = min(size, count - start)
             rows = np.minimum(np.arange(start, start + size), count - 1)
@@ -67,7 +68,7 @@ def _keys_to_fold(
     structure = jax.tree.structure(kwargs, is_leaf=is_module)
 
     def call(_: float, *args: Any, **kwargs: Any) -> Any:
-        return 0.0, fn(*args, example_mask=mask, **kwargs)
+        return 0.0, fn(*args, **mask, **kwargs)
 
     def with_keys(*keys: Any) -> Any:
         """`Arguments` runs the function on copies of any modules, so that this changes none."""
@@ -101,13 +102,13 @@ def each_batch(
     shown = tqdm(
         batches, total=len(batches) if isinstance(batches, Sized) else None, disable=not progress, unit="batch"
     )
-    folded = None
-    for number, (args, size, real) in enumerate(_even_batches(shown)):
-        mask = np.arange(size) < real
+    folded, takes_mask = None, getattr(fn, "perex_takes_mask", True)
+    for number, (args, size, real) in enumerate(_even_batches(shown, takes_mask)):
+        mask = {"example_mask": np.arange(size) < real} if takes_mask else {}
         folded = _keys_to_fold(fn, (params, *args), kwargs, mask, leaves) if folded is None else folded
         fresh = [_folded(x, number) if i in folded else x for i, x in enumerate(leaves)]
         # Waiting keeps a fast loader from queueing the whole data set, and the bar honest.
-        yield jax.block_until_ready(fn(params, *args, example_mask=mask, **structure.unflatten(fresh))), real
+        yield jax.block_until_ready(fn(params, *args, **mask, **structure.unflatten(fresh))), real
     if folded is None:
         raise ValueError("batches holds no examples. If it is an iterator, it may already be used up.")
 
@@ -140,7 +141,8 @@ def accumulate(
         fn: A function returned by a transform, jitted or not.
         params: Its first argument.
         batches: Any iterable. A tuple or list is several arguments; anything else is one.
-        combine: How to combine the results of a function of your own, which must take `example_mask=`.
+        combine: How to combine the results of a function of your own, which must take `example_mask=`. For
+            `sparse_grad`, it is `"sum"` if the loss is a sum over the batch and `"mean"` if it is a mean.
         out: A NumPy array or memmap `[N, ...]` to write the per-example results into, or one for each of them.
         progress: Whether to show a progress bar.
         **kwargs: Passed to `fn`. Random keys among them are folded with each batch's number, apart from one for a
@@ -171,6 +173,7 @@ def accumulate(
     for result, real in each_batch(fn, params, batches, progress, kwargs):
         added, per_example = combiner.split(result)
         merged = _with_batch(combiner, merged, added, real / (seen + real)) if seen else added
+        merged = jax.tree.map(lambda x: x.trimmed() if is_sparse(x) else x, merged, is_leaf=is_sparse)
         rows = jax.tree.map(lambda x, n=real: np.asarray(x)[:n], per_example)
         if out is None:
             stacked.append(rows)

@@ -11,12 +11,14 @@ from perex._calling.arguments import Arguments
 from perex._calling.call import Convention, check_real
 from perex._calling.transform import compiled, named_after
 from perex._forms.base import Unfactorable
-from perex._forms.sparse_rows import SparseRows, as_sparse_rows
+from perex._forms.sparse_rows import SparseRows
+from perex._forms.sparsify import as_sparse_rows
 from perex._forms.sums import Terms, materialise
 from perex._graphs.compat import constants, without_constants
 from perex._graphs.explicit import trace
 from perex._graphs.fingerprint import fingerprint
 from perex._mesh import manual_axes, vary, with_automatic_axes
+from perex._tracing.lookups import with_early_lookups
 from perex._tracing.program import Cut, marked_grad
 from perex._tracing.storage import ROWS_ONLY
 from perex._transforms.gradients import Function
@@ -51,7 +53,7 @@ class SparsePlan:
         return Cut.of(self.jaxpr, len(self.gradients), [True] * len(arrays), ROWS_ONLY)(*arrays)
 
     def run(self, arrays: list[Any]) -> tuple[list[Array | SparseRows], list[Array]]:
-        terms, others = self.terms(arrays)
+        terms, others = with_early_lookups(self.terms, arrays)
         return list(map(rows_or_array, terms, self.gradients)), others
 
 
@@ -95,7 +97,7 @@ def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False
         arguments.update(changes)
         return (value, aux) if has_aux else value, gradients
 
-    return named_after(fun, transformed)
+    return named_after(fun, transformed, takes_mask=False)
 
 
 def sparse_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Function:
@@ -122,4 +124,4 @@ def sparse_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Funct
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
-    return named_after(fun, transformed)
+    return named_after(fun, transformed, takes_mask=False)

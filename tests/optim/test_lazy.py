@@ -1,5 +1,7 @@
 """The lazy optimizer."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,7 @@ OPTIMIZERS = {
     "adamw": optax.adamw(0.1, weight_decay=0.1, mask={"table": True, "w": False}),
     "lion": optax.lion(0.01),
     "clipped": optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1), optax.clip_by_global_norm(0.1)),
+    "clipped first": optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)),
     "multi": optax.multi_transform({"a": optax.adam(0.1), "b": optax.lamb(0.1)}, {"table": "a", "w": "b"}),
     "injected": optax.inject_hyperparams(optax.adam)(learning_rate=optax.linear_schedule(0.1, 0.01, 3)),
     "finite": optax.apply_if_finite(optax.adam(0.1), 3),
@@ -129,7 +132,7 @@ def test_through_train_state_and_nnx_optimizer():
     close(nnx.state(model), expected)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adamw", "clipped", "multi"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "clipped first", "multi"])
 def test_the_compiled_step_has_nothing_the_size_of_the_table(name):
     tx = perex.optim.lazy(OPTIMIZERS[name])
     params = {"table": jax.ShapeDtypeStruct((10**6, 4), jnp.float32), "w": PARAMS["w"]}
@@ -142,3 +145,103 @@ def test_the_compiled_step_has_nothing_the_size_of_the_table(name):
         step, params, jax.eval_shape(tx.init, params), integers(99, 64), donate_argnums=(0, 1)
     ).memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 10**5
+
+
+def with_rows_put_back(tx, sparse, table, lookup, batches):
+    """The dense optimizer is the reference. An array of the state has rows if it starts with the table's shape."""
+    fun = lambda t, ids: ((lookup(t, ids) - 3) ** 2).sum()
+    tx = optax.with_extra_args_support(tx)
+
+    @jax.jit
+    def step(table, state, ids):
+        value, g = perex.sparse_value_and_grad(fun)(table, ids)
+        updates, new = (perex.optim.lazy(tx) if sparse else tx).update(
+            g if sparse else g.dense(), state, table, value=value
+        )
+        new, touched = (optax.apply_updates(table, updates), new), g.with_rows(jnp.ones_like(g.rows)).dense() > 0
+        put_back = lambda a, b: jnp.where(touched, a, b) if jnp.shape(a) == table.shape else a
+        return new if sparse else jax.tree.map(put_back, new, (table, state))
+
+    state = tx.init(table)
+    for ids in batches:
+        table, state = step(table, state, ids)
+    return table
+
+
+def every_optimizer():
+    """All of Optax's that can be made from a learning rate alone, and the wrappers."""
+    found = {}
+    for name, make in [*vars(optax).items(), *vars(optax.contrib).items()]:
+        if inspect.isfunction(make) and "GradientTransformation" in str(inspect.signature(make).return_annotation):
+            needed = [
+                p.name
+                for p in inspect.signature(make).parameters.values()
+                if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+            ]
+            if needed in ([], ["learning_rate"]) and name not in ("chain", "named_chain"):
+                found[name] = lambda make=make, needed=needed: make(*[0.1] * len(needed))
+    sgd, contrib = optax.sgd(0.1), optax.contrib
+    return found | {
+        "sam": lambda: contrib.sam(sgd, optax.chain(contrib.normalize(), sgd)),
+        "mechanize": lambda: contrib.mechanize(sgd),
+        "schedule_free": lambda: contrib.schedule_free(sgd, 0.1),
+        "noisy_sgd": lambda: optax.noisy_sgd(0.1, key=0),
+        "cocob, clipped": lambda: optax.chain(contrib.cocob(), optax.clip_by_global_norm(0.01)),
+        "adam, clipped": lambda: OPTIMIZERS["clipped"],
+        "ema": lambda: optax.ema(0.9),
+        "adaptive_grad_clip": lambda: optax.adaptive_grad_clip(0.1),
+    }
+
+
+# These need arguments that a sparse step has not, such as the loss as a function.
+NOT_FOR_TABLES = {"lbfgs", "sophia", "hutchinson_estimator_diag_hessian", "dpsgd"}
+MUST_RUN = {
+    "sgd",
+    "adam",
+    "adamw",
+    "adagrad",
+    "rmsprop",
+    "lion",
+    "cocob, clipped",
+    "adam, clipped",
+    "zero_nans",
+    "normalize",
+}
+
+
+@pytest.mark.parametrize("name", sorted(every_optimizer().keys() - NOT_FOR_TABLES))
+def test_every_optimizer_equals_the_dense_one_or_is_refused(name):
+    tx, args = every_optimizer()[name](), (jnp.asarray(normal(12, 3)), lambda t, i: t[i], integers(12, 8, 4))
+    try:
+        got = with_rows_put_back(tx, True, *args)
+    except ValueError as error:
+        assert "lazy cannot run" in str(error) and "this optimizer" not in str(error)
+        assert name not in MUST_RUN
+    else:
+        close(got, with_rows_put_back(tx, False, *args))
+
+
+@pytest.mark.parametrize(("shape", "lookup"), [((2, 12, 3), lambda t, i: t[i % 2, i]), ((3, 12), lambda t, i: t[:, i])])
+def test_stacked_tables_and_columns(shape, lookup):
+    args = jnp.asarray(normal(*shape)), lookup, integers(12, 5, 4)
+    close(*(with_rows_put_back(OPTIMIZERS["clipped first"], sparse, *args) for sparse in (True, False)))
+
+
+def stateless(update):
+    return optax.stateless(lambda g, _: update(g))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda g: g[::-1],
+        lambda g: jnp.cumsum(g, 0),
+        lambda g: g.T.reshape(g.shape),
+        lambda g: g * jnp.arange(len(g))[:, None],
+        lambda g: g / jnp.exp(g).sum(),
+        lambda g: g - g.max(),
+    ],
+)
+def test_what_is_not_row_by_row_is_refused(update):
+    with pytest.raises(ValueError, match="lazy cannot run"):
+        with_rows_put_back(stateless(update), True, jnp.ones((12, 3)), lambda t, i: t[i], integers(12, 1, 4))

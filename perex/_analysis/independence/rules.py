@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from perex._analysis.arithmetic import ARITHMETIC
 from perex._analysis.independence import indexing, moves, sorting
 from perex._analysis.independence.context import Context
 from perex._analysis.independence.entrywise import combined, entrywise, joined, summed, with_growth
@@ -29,15 +30,7 @@ from perex._graphs.graph import Step
 Rule = Callable[[Context, Step, Sequence[Fact]], list[Fact]]
 RULES: dict[str, Rule] = {}
 
-ENTRYWISE = PASSING | SUMS | {
-    "abs", "acos", "acosh", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt",
-    "ceil", "clamp", "clz", "complex", "conj", "cos", "cosh", "digamma", "div", "eq", "eq_to", "erf", "erf_inv",
-    "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "igamma", "igammac", "imag", "integer_pow", "is_finite",
-    "le", "le_to", "lgamma", "log", "log1p", "log2", "logistic", "lt", "lt_to", "max", "min", "mul", "ne", "neg",
-    "nextafter", "not", "or", "polygamma", "population_count", "pow", "regularized_incomplete_beta", "rem", "round",
-    "rsqrt", "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh",
-    "sqrt", "square", "tan", "tanh", "xor", "zeta",
-}  # fmt: skip
+ENTRYWISE = PASSING | SUMS | ARITHMETIC
 
 POOLED_BY_EQUINOX = hashed("unvmap")
 
