@@ -48,9 +48,7 @@ def best_run(make: Any, rates: tuple[float, ...], penalty: float, kind: str, dat
 
     @jax.jit
     def fit(rate: float) -> Array:
-        tx, grad = (
-            (make(rate), jax.grad(loss)) if kind == "dense" else (perex.optim.lazy(make(rate)), perex.sparse_grad(loss))
-        )
+        tx, grad = (make(rate), jax.grad) if kind == "dense" else (perex.optim.lazy(make(rate)), perex.sparse_grad)
         if kind == "catching up":
             tx = perex.optim.lazy_adamw(rate, **make.keywords)
 
@@ -58,7 +56,10 @@ def best_run(make: Any, rates: tuple[float, ...], penalty: float, kind: str, dat
             return perex.optim.settle(*state)[0] if kind == "catching up" else state[0]
 
         def step(state: Any, rows: Array) -> Any:
-            updates, inner = tx.update(grad(current(state), [column[rows] for column in data]), state[1], state[0])
+            batch = [column[rows] for column in data]
+            updates, inner = tx.update(
+                grad(lambda p: loss(current((p, state[1])), batch))(state[0]), state[1], state[0]
+            )
             return (optax.apply_updates(state[0], updates), inner), None
 
         def epoch(state: Any, order: Array) -> Any:

@@ -133,6 +133,8 @@ class Rows(Form):
         return super().fold().without_history()
 
     def join(self, others: Sequence[Self]) -> Self:
+        if all(other.ids is self.ids for other in others):  # as after normalising a table before the lookup
+            return replace(self, right=sum((widen(other.right) for other in others), widen(self.right)))
         return super().join(others).without_history()
 
     def squared(self) -> Self:

@@ -38,10 +38,10 @@ def materialise(terms: Sequence[Term], shape: Shape, dtype: Any, *, stored: bool
     return widen(total).astype(jnp.promote_types(total.dtype, wide_dtype(dtype)))
 
 
-def tidy(terms: Sequence[Term]) -> Terms:
+def tidy(terms: Sequence[Term], *, aligns: bool = True) -> Terms:
     """Aligns the terms that overlap, and joins those of one kind."""
     groups: dict[Hashable, list[Term]] = defaultdict(list)
-    windows = {term.layout.window: term.layout for term in terms if not term.form.is_shared}
+    windows = {term.layout.window: term.layout for term in terms if aligns and not term.form.is_shared}
     for term in terms:
         if any(window != term.layout.window and other.meets(term.layout) for window, other in windows.items()):
             with contextlib.suppress(Unfactorable):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -266,6 +266,11 @@ class Term:
         if role == "k" or self.multiplier is not None:
             raise Unfactorable
         rows, n = pick(matrix, 0, self.layout.window[axis]), matrix.shape[1]
+        if self._has_ids_along(axis) and self.layout.size("k") == 1:  # only the rows that were looked up count
+            picked = like_factor(cast(Rows, self.form).read(rows[None]), self.form.right)
+            found = product("ktj,ktn->kjn", picked, self.form.right, precision)
+            layout = self.layout.resized(axis, range(n), n)
+            return Term.of(layout.place(layout.to_block(found)), Notes(reason="multiplied along its rows"))
 
         def edit(x: Array) -> Array:
             found = product("...i,ij->...j", jnp.moveaxis(x, at, -1), like_factor(rows, x), precision)

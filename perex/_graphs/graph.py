@@ -84,8 +84,7 @@ class Step:
 
     def place(self, source: Any) -> Hashable:
         """The innermost instruction outside JAX and perex on the call stack of `source`."""
-        frames = zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ()
-        return next((frame for frame in frames if not frame[0].co_filename.startswith(_INTERNAL)), None)
+        return _users_instruction(source)
 
     def is_inside(self, function: str) -> bool:
         """Whether the user's code made this step by calling a function of `jax.numpy` by that name."""
@@ -259,9 +258,7 @@ def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = F
                     inputs = _behind_barrier(graph, eqn, inputs)
                 inner, inner_consts = opened(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
                 held = [Value(v.aval, c) for v, c in zip(inner.constvars, inner_consts, strict=True)]
-                # JAX caches the jaxprs of its own functions, with the line of their first caller.
-                cached = _INTERNAL[0] in (inner.debug_info.func_src_info or "")
-                outputs = visit(inner, held + inputs, here if cached else site)
+                outputs = visit(inner, held + inputs, here if _is_jaxs_own(inner) else site)
             else:
                 outputs = [Value(v.aval) for v in eqn.outvars]
                 graph.steps.append(Step(eqn.primitive, eqn.params, inputs, outputs, eqn, here))
@@ -273,6 +270,18 @@ def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = F
         graph.inputs = constants + graph.inputs
     graph.steps = needed(graph.steps, graph.outputs)
     return graph
+
+
+def _is_jaxs_own(body: Any) -> bool:
+    """The steps of such a function carry no line of the user's, or from JAX's cache that of its first caller."""
+    if _INTERNAL[0] in (body.debug_info.func_src_info or ""):
+        return True
+    return bool(body.eqns) and _users_instruction(body.eqns[0].source_info) is None
+
+
+def _users_instruction(source: Any) -> Hashable:
+    frames = zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ()
+    return next((frame for frame in frames if not frame[0].co_filename.startswith(_INTERNAL)), None)
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:

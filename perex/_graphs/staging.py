@@ -39,6 +39,10 @@ class _TunedCall(Primitive):
 
     multiple_results = True
 
+    def is_high(self, *args: Any, **params: Any) -> bool:
+        """Its steps may be of JAX's high-level kind, but those are expanded when it is lowered."""
+        return False
+
     def bind(self, *args: Any, **params: Any) -> Any:
         return super().bind(*args, **params) if _are_staged(args) else _inlined(**params)(*args)
 

@@ -57,10 +57,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
                 else structure.unflatten(map(blocks.read, tables, structure.flatten_up_to(params)))
             )
             rows = state_structure.unflatten(map(blocks.read, proof.state, stored))
-            weights, rows = lax.optimization_barrier(
-                (weights, rows)
-            )  # reading all before writing lets XLA write in place
             touched = structure.unflatten(_as_block(g.rows, g.axes) if is_sparse(g) else g for g in gradients)
+            # Reading all before writing lets XLA write in place.
+            weights, rows = lax.optimization_barrier((weights, rows))
             found, new = inner.update(touched, rows, weights, **extra)
             steps, new_arrays = structure.flatten_up_to(found), jax.tree.leaves(new)
         steps = [g.with_rows(_as_rows(x, g.axes)) if is_sparse(g) else x for g, x in zip(gradients, steps, strict=True)]

@@ -82,9 +82,9 @@ class LazyAdamwState(NamedTuple):
 
 
 def _owed(x: Array, clock: Array, settled_at: Array) -> Array:
-    """What the decay since `settled_at` adds to `x`."""
-    elapsed = (clock[0] - settled_at[..., 0]) + (clock[1] - settled_at[..., 1])
-    return widen(x) * leading(jnp.expm1(-elapsed / _TICKS), x)
+    """What the decay since `settled_at` adds to `x`. It has no derivative, so a gradient is that by the sum."""
+    elapsed = (clock - settled_at).sum(-1)
+    return jax.lax.stop_gradient(widen(x) * leading(jnp.expm1(-elapsed / _TICKS), x))
 
 
 def lazy_adamw(
@@ -134,8 +134,13 @@ def lazy_adamw(
         def of_leaf(direction: Array, x: Array, settled_at: Array) -> Array:
             return (_owed(x, clock, settled_at) - rate * direction).astype(direction.dtype)
 
-        readings = jax.tree.map(lambda x: jnp.broadcast_to(clock, x.shape), state.settled_at)
-        return jax.tree.map(of_leaf, directions, params, state.settled_at), LazyAdamwState(moments, clock, readings)
+        def reading(step: Array, settled_at: Array) -> Array:
+            """It depends on the step, so that XLA sees the old readings used up and writes over them."""
+            first_entries = step[..., :1] if step.ndim > 1 else step[..., None]
+            return jnp.where(jnp.isnan(first_entries), settled_at, clock)
+
+        steps = jax.tree.map(of_leaf, directions, params, state.settled_at)
+        return steps, LazyAdamwState(moments, clock, jax.tree.map(reading, steps, state.settled_at))
 
     on_rows = lazy(optax.GradientTransformation(init, step))
 
@@ -157,8 +162,8 @@ def lazy_adamw(
 def settle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
     """Gives every row the weight decay that `lazy_adamw` still owes it: w ← w · Π (1 − learning_rate · weight_decay).
 
-    Call it before evaluating or exporting. In a jitted step, take the gradient at `settle(params, state)[0]` and update
-    the stored `params`: XLA then settles only the rows that are looked up.
+    Call it before evaluating or exporting, and at the start of the loss that `sparse_grad` takes. There it settles only
+    the rows that are looked up, and the gradient is that by the true parameters.
 
     Args:
         params: The stored parameters.

@@ -1,12 +1,16 @@
 """Sums the rows of repeated ids, in a fixed order."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from perex._numerics import mix_bits
+from perex._numerics import keep, mix_bits
 from perex._routines.products import is_half, product
 from perex._tuning import current, without_rounding
+
+_BLOCK = 8  # rows that one pass of the sum by sorting adds up
 
 
 def sum_duplicates(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
@@ -15,10 +19,12 @@ def sum_duplicates(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
     `ids` lie in [0, height], where `height` is no row. There are min(len(ids), height) results;
     those left over have the id `height` and zero rows.
     """
-    size, slots = min(len(ids), height), places_among_distinct(ids, height)
-    distinct = jnp.full(size, height, ids.dtype).at[slots].set(ids, mode="drop")
-    empty = jnp.zeros((size, rows.shape[1]), rows.dtype)
-    return distinct, lax.platform_dependent(empty, rows, slots, cpu=_sum_in_sequence, default=_sum_in_pairs)
+    if not (len(ids) and height):
+        return ids[:0], rows[:0]
+    by_sorting = partial(_sum_by_sorting, height=height)
+    if not current().hashes_ids:
+        return by_sorting(ids, rows)
+    return lax.platform_dependent(ids, rows, cpu=partial(_sum_by_scattering, height=height), default=by_sorting)
 
 
 def sum_duplicates_in_place(ids: Array, rows: Array, height: int, precision: lax.Precision) -> tuple[Array, Array]:
@@ -37,20 +43,45 @@ def places_among_distinct(ids: Array, height: int) -> Array:
     return jnp.where(ids < height, jnp.cumsum(is_new, dtype=jnp.int32)[first] - 1, min(len(ids), height))
 
 
-def _sum_in_sequence(empty: Array, rows: Array, slots: Array) -> Array:
-    return empty.at[slots].add(rows, mode="drop")
+def _sum_by_scattering(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
+    """Only a CPU's scatter-add takes repeated ids in a fixed order."""
+    size, slots = min(len(ids), height), places_among_distinct(ids, height)
+    distinct = jnp.full(size, height, ids.dtype).at[slots].set(ids, mode="drop")
+    return distinct, jnp.zeros((size, rows.shape[1]), rows.dtype).at[slots].add(rows, mode="drop")
 
 
-def _sum_in_pairs(empty: Array, rows: Array, slots: Array) -> Array:
-    """An accelerator's scatter-add takes repeated ids in any order, so sum them before it."""
+@partial(jax.jit, static_argnames="height")
+def _sum_by_sorting(ids: Array, rows: Array, height: int) -> tuple[Array, Array]:
+    """Sorts the ids into runs, and gathers each run's rows. No row is scattered or copied."""
+    size, places = min(len(ids), height), jnp.arange(len(ids), dtype=jnp.int32)
+    ids, order = lax.sort((ids, places), num_keys=1)
+    begins_run = ((places == 0) | (ids != jnp.roll(ids, 1))) & (ids < height)
+    _, starts = lax.sort((jnp.where(begins_run, order, len(ids)), places), num_keys=1)  # runs, in order of first use
+    starts, is_real = starts[:size], places[:size] < begins_run.sum()
+    return jnp.where(is_real, ids[starts], height), keep(is_real, _sums_to_end_of_run(ids, rows, order, starts))
 
-    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return b[0], jnp.where((a[0] == b[0])[:, None], a[1] + b[1], b[1])
 
-    order = jnp.argsort(slots, stable=True)
-    slots, running = lax.associative_scan(combine, (slots[order], rows[order]))
-    last = jnp.concatenate([slots[1:] != slots[:-1], jnp.ones(1, bool)])
-    return empty.at[jnp.where(last, slots, len(empty))].set(running, mode="drop")
+def _sums_to_end_of_run(ids: Array, rows: Array, order: Array, starts: Array) -> Array:
+    """For each of `starts`, a place in the sorted `ids`: the sum of `rows[order]` from there while the id lasts.
+
+    The places are cut into blocks. What lies past the first block is the same problem again, with a row for each block.
+    """
+
+    def within_block(starts: Array) -> Array:
+        places = starts[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)  # [starts, block]
+        is_near = (places // _BLOCK == places[:, :1] // _BLOCK) & (places < len(ids))
+        is_same = is_near & (ids.at[places].get(mode="clip") == ids[starts][:, None])
+        picked = rows[order[jnp.where(is_same, places, places[:, :1])]]  # a place that is left out reads no new row
+        return jnp.where(is_same[..., None], picked, 0).sum(1)
+
+    if len(ids) <= _BLOCK:
+        return within_block(starts)
+    heads = jnp.arange(0, len(ids), _BLOCK, dtype=jnp.int32)
+    blocks = heads // _BLOCK
+    from_heads = _sums_to_end_of_run(ids[::_BLOCK], lax.optimization_barrier(within_block(heads)), blocks, blocks)
+    following = jnp.minimum(starts // _BLOCK + 1, len(heads) - 1)
+    goes_on = (following * _BLOCK > starts) & (ids[following * _BLOCK] == ids[starts])
+    return within_block(starts) + keep(goes_on, lax.optimization_barrier(from_heads)[jnp.where(goes_on, following, 0)])
 
 
 def _first_uses_by_sorting(ids: Array) -> Array:

@@ -148,7 +148,8 @@ class Interpreter:
 
     def finished(self, v: Value) -> Terms:
         """The terms of an output, stored as the job wants them."""
-        terms = tidy(self._with_precision(self.replaced.get(v) or self.terms(v)))
+        terms = self._with_precision(self.replaced.get(v) or self.terms(v))
+        terms = tidy(terms, aligns=self.setting.storage.keeps_products)
         return self._with_precision(compact(terms)) if self.setting.storage.compacts else terms
 
     def _with_precision(self, terms: Terms) -> Terms:

@@ -76,6 +76,10 @@ def _operand_axes(step: Step, axis: int) -> list[int | None] | None:
         before = math.prod(shape[:axis])
         same = [i for i, n in enumerate(operand) if n == shape[axis] and math.prod(operand[:i]) == before]
         return [same[0]] if same else None
+    if name == "dot_general" and not step.params["dimension_numbers"][1][0]:
+        summed = p["dimension_numbers"][0]
+        free = [(side, i) for side in (0, 1) for i in range(len(step.inputs[side].shape)) if i not in summed[side]]
+        return [free[axis][1] if side == free[axis][0] else None for side in (0, 1)]
     if name == "scatter" and _sets_one_row(step, axis):
         return [axis, None, None]
     return None

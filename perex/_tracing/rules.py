@@ -246,18 +246,21 @@ def _select(run: Interpreter, step: Step) -> list[Terms]:
     return [part(0) + part(1)]
 
 
-def _beside_shared_matrix(run: Interpreter, step: Step) -> list[int]:
-    """The operand that a fixed matrix multiplies, as after `W + A @ B`."""
+def _beside_matrix(run: Interpreter, step: Step) -> list[int]:
+    """The operand that a fixed matrix multiplies, as after `W + A @ B`, or in a sparse gradient `(table @ W)[ids]`."""
     (contracted, _), (batch, _) = step.params["dimension_numbers"]
     simple = len(contracted) == 1 and not batch
-    return [1 - i for i, v in enumerate(step.inputs) if simple and len(v.shape) == 2 and v not in run.varying][:1]
+    moving = run.varying if run.setting.storage.keeps_products else run.cotangents
+    return [1 - i for i, v in enumerate(step.inputs) if simple and len(v.shape) == 2 and v not in moving][:1]
 
 
-@rule(prims.dot_general_p, linear=_beside_shared_matrix, starts=True)
+@rule(prims.dot_general_p, linear=_beside_matrix, starts=True)
 def _dot(run: Interpreter, step: Step) -> list[Terms]:
-    side = next((i for i in _beside_shared_matrix(run, step) if run.is_factored(step.inputs[i])), None)
+    side = next((i for i in _beside_matrix(run, step) if run.is_factored(step.inputs[i])), None)
     if side is None:
         return [_worthwhile(run, step, sources.outer_product)]
+    if not (run.setting.storage.keeps_products or _are_lookups(run.terms(step.inputs[side]))):
+        raise Unfactorable
     contracted, _ = step.params["dimension_numbers"]
     axis, rank = contracted[side][0], len(step.inputs[side].shape)
     matrix = jnp.moveaxis(run.array(step.inputs[1 - side]), contracted[1 - side][0], 0)

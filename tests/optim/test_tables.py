@@ -33,7 +33,8 @@ def test_rowwise_adagrad_follows_fbgemm(shape):
 
 def step_with(tx):
     def step(table, state, ids):
-        updates, state = tx.update(perex.sparse_grad(loss)(perex.optim.settle(table, state)[0], ids), state, table)
+        grads = perex.sparse_grad(lambda table: loss(perex.optim.settle(table, state)[0], ids))(table)
+        updates, state = tx.update(grads, state, table)
         return optax.apply_updates(table, updates), state
 
     return step

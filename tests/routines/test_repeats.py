@@ -33,6 +33,21 @@ def test_ids_that_share_their_low_bits(stride):
     np.testing.assert_array_equal([sparse.ids[order], sparse.rows[order, 0]], [distinct, counts])
 
 
-def test_the_accelerator_sum_equals_the_cpu_sum():
-    args = jnp.zeros((8, 3)), jnp.asarray(normal(100, 3)), jnp.asarray(integers(9, 100))
-    close(repeats._sum_in_pairs(*args), repeats._sum_in_sequence(*args))
+@pytest.mark.parametrize("count", [1, 8, 9, 64, 65, 1000])
+@pytest.mark.parametrize("height", [1, 5, 300])
+def test_the_accelerator_sum_equals_the_cpu_sum(count, height):
+    ids, rows = jnp.asarray(integers(height + 1, count), jnp.int32), jnp.asarray(normal(count, 3))
+    rows = rows.at[count // 2, 0].set(jnp.nan)  # it must reach its own id only
+    got, expected = (
+        jax.jit(route, static_argnums=2)(ids, rows, height)
+        for route in (repeats._sum_by_sorting, repeats._sum_by_scattering)
+    )
+    np.testing.assert_array_equal(got[0], expected[0])
+    np.testing.assert_array_equal(jnp.isnan(got[1]), jnp.isnan(expected[1]))
+    close(jnp.nan_to_num(got[1]), jnp.nan_to_num(expected[1]))
+
+
+def test_the_accelerator_sum_scatters_nothing():
+    with perex.tuning("gpu"):
+        program = jax.jit(perex.SparseRows.from_rows, static_argnums=2).lower(integers(9, 100), normal(100, 3), 9)
+    assert "stablehlo.scatter" not in program.as_text()

@@ -18,7 +18,7 @@ def test_explain_names_the_true_cause_and_counts_what_a_mask_costs():
     def in_a_loop(w, x):
         f = jax.custom_vjp(loss)
         add = lambda r, g: lax.while_loop(
-            lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] + g * jax.grad(loss)(*r)), (0, 0 * r[0])
+            lambda s: s[0] < (r[1][0] ** 2 >= 0), lambda s: (s[0] + 1, s[1] + g * jax.grad(loss)(*r)), (0, 0 * r[0])
         )[1]
         f.defvjp(lambda *r: (loss(*r), r), lambda r, g: (add(r, g), None))
         return jax.vmap(lambda row: f(w, row))(x).mean()

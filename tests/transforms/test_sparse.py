@@ -72,9 +72,17 @@ def test_lookups_that_stay_sparse(name):
     got = jax.jit(perex.sparse_grad(fun))(normal(*shape), ids)
     assert got.axes == axes and len(got.rows) <= 10
     close(got.dense(), jax.grad(fun)(jnp.asarray(normal(*shape)), ids))
-    if name not in ("a stack, field by field", "a projection"):
+    if name != "a stack, field by field":
         tall = jax.ShapeDtypeStruct([10**6 if n == 50 else n for n in shape], "f4")
         assert memory(perex.sparse_grad(fun), tall, ids) < 10**5
+
+
+def test_a_trained_projection_before_the_lookup():
+    fun, ids = lambda p, i: jnp.sin(jax.nn.relu(p[0] @ p[1])[i]).sum(), np.array([3, 7, 3])
+    params = jnp.asarray(normal(50, 4)), jnp.asarray(normal(4, 6))
+    table, projection = perex.sparse_grad(fun)(params, ids)
+    close((table.dense(), projection), jax.grad(fun)(params, ids))
+    assert memory(perex.sparse_grad(fun), (jax.ShapeDtypeStruct((10**6, 4), "f4"), params[1]), ids) < 10**5
 
 
 def test_microbatches_lose_no_row():
