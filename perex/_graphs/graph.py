@@ -233,10 +233,11 @@ def evaluate(
     return read(env, wanted)
 
 
-def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = False) -> Graph:
+def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = False, called_at: Any = None) -> Graph:
     """Flattens `jit` and `remat`, and drops what no output needs.
 
     `rules_too` also flattens calls with custom derivatives, for a graph that is only analysed.
+    `called_at` is the site that the steps get if the function is one of JAX's own.
     """
     body, consts = opened(jaxpr)
     graph = Graph([Value(v.aval) for v in body.invars])
@@ -265,7 +266,7 @@ def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = F
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [value_of(v) for v in body.outvars]
 
-    graph.outputs = visit(body, constants + graph.inputs, None)
+    graph.outputs = visit(body, constants + graph.inputs, called_at if called_at and _is_jaxs_own(body) else None)
     if constants_as_inputs:
         graph.inputs = constants + graph.inputs
     graph.steps = needed(graph.steps, graph.outputs)

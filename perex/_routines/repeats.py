@@ -66,15 +66,16 @@ def _sums_to_end_of_run(ids: Array, rows: Array, order: Array, starts: Array) ->
 
     The places are cut into blocks. What lies past the first block is the same problem again, with a row for each block.
     """
+    block = len(ids) if len(ids) <= _BLOCK**2 else _BLOCK
 
     def within_block(starts: Array) -> Array:
-        places = starts[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)  # [starts, block]
-        is_near = (places // _BLOCK == places[:, :1] // _BLOCK) & (places < len(ids))
+        places = starts[:, None] + jnp.arange(block, dtype=jnp.int32)  # [starts, block]
+        is_near = (places // block == places[:, :1] // block) & (places < len(ids))
         is_same = is_near & (ids.at[places].get(mode="clip") == ids[starts][:, None])
         picked = rows[order[jnp.where(is_same, places, places[:, :1])]]  # a place that is left out reads no new row
         return jnp.where(is_same[..., None], picked, 0).sum(1)
 
-    if len(ids) <= _BLOCK:
+    if block == len(ids):
         return within_block(starts)
     heads = jnp.arange(0, len(ids), _BLOCK, dtype=jnp.int32)
     blocks = heads // _BLOCK

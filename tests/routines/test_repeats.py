@@ -33,7 +33,7 @@ def test_ids_that_share_their_low_bits(stride):
     np.testing.assert_array_equal([sparse.ids[order], sparse.rows[order, 0]], [distinct, counts])
 
 
-@pytest.mark.parametrize("count", [1, 8, 9, 64, 65, 1000])
+@pytest.mark.parametrize("count", [1, 64, 65, 1000])
 @pytest.mark.parametrize("height", [1, 5, 300])
 def test_the_accelerator_sum_equals_the_cpu_sum(count, height):
     ids, rows = jnp.asarray(integers(height + 1, count), jnp.int32), jnp.asarray(normal(count, 3))

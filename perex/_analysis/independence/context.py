@@ -34,7 +34,7 @@ class Context:
     alone: Record | None  # of the batch of one, which is followed first
     step_budget: float = math.inf  # for the steps of unrolled loops
     record: Record = field(default_factory=Record)
-    graphs: dict[int, tuple[Any, Graph]] = field(default_factory=dict)
+    graphs: dict[Hashable, tuple[Any, Graph]] = field(default_factory=dict)
     fault: Fault | None = None  # one that holds whatever the function returns
     outer_site: Any = None  # inside a function that JAX has cached, the line that called it this time
     _occurrences: dict[tuple[Hashable, Step], int] = field(default_factory=dict)

@@ -45,10 +45,11 @@ class Cell:
     fact: Fact
 
 
-def graph_of(context: Context, jaxpr: Any) -> Graph:
-    if id(jaxpr) not in context.graphs:
-        context.graphs[id(jaxpr)] = jaxpr, inline(jaxpr)
-    return context.graphs[id(jaxpr)][1]
+def graph_of(context: Context, jaxpr: Any, called_at: Any = None) -> Graph:
+    key = id(jaxpr), id(called_at)
+    if key not in context.graphs:
+        context.graphs[key] = (jaxpr, called_at), inline(jaxpr, called_at=called_at)
+    return context.graphs[key][1]
 
 
 def follow(context: Context, graph: Graph, inputs: Sequence[Any], env: dict[Value, Any] | None = None) -> list[Any]:
@@ -127,7 +128,7 @@ def _with_root(step: Step, output: Value, result: Fact, operands: Sequence[Fact]
 
 
 def _call(context: Context, step: Step, jaxpr: Any, operands: list[Any]) -> list[Any]:
-    results = follow(context, graph_of(context, jaxpr), operands)
+    results = follow(context, graph_of(context, jaxpr, step.site), operands)
     if not step.primitive.name.startswith("custom_"):
         return results
     # A custom derivative need not be that of the steps, which may stop their own gradient.
