@@ -23,7 +23,9 @@ BAGS = [(1, 1, 3, 8)[i % 4] for i in range(26)]
 
 class Recommender(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.tables = nnx.List(nnx.Param(jnp.full(shape, 0.01)) for shape in zip(HEIGHTS, WIDTHS, strict=True))
+        self.tables = nnx.List(
+            nnx.Param(jnp.full(shape, 0.01, "float32")) for shape in zip(HEIGHTS, WIDTHS, strict=True)
+        )
         self.top = nnx.Sequential(nnx.Linear(sum(WIDTHS), 64, rngs=rngs), nnx.relu, nnx.Linear(64, 1, rngs=rngs))
 
 

@@ -15,6 +15,7 @@ from perex._graphs.graph import KNOWN, Step, Value
 # What a value may be in a row whose gradient is zero. With none of these, it is zero there.
 ANYTHING, TRUE = "anything", "true"
 SIGNED = "signed"  # in any row, it may be negative
+POOLED = "pooled"  # it comes of a sum over rows, such as the gradient's norm
 CLIPPED_UPDATE = "clipped update"  # the norm of an update that untouched rows have a part in, as after momentum
 REASONS = {
     CLIPPED_UPDATE: "",
@@ -49,7 +50,7 @@ def of_constant(v: Value) -> Facts:
 
 def judge(a: Step, b: Step, inputs: list[Facts]) -> Facts:
     """The facts of a step's result. `a` and `b` are the step in the two traces."""
-    faults = frozenset(fact for fact in join(*inputs) if fact.name in REASONS)
+    faults = frozenset(fact for fact in join(*inputs) if fact.name in (*REASONS, POOLED))
     known = faults | _when_untouched(a, inputs)
     row_axes = [growing_axes(x, y) for x, y in zip(a.inputs, b.inputs, strict=True)]
     result_axes = growing_axes(a.outputs[0], b.outputs[0])
@@ -60,7 +61,7 @@ def judge(a: Step, b: Step, inputs: list[Facts]) -> Facts:
     if a.primitive in RANDOM:
         return extend(known, "noise", a)
     if not result_axes:
-        pooled = frozenset(fact for fact in faults if fact.name != "shuffled") | facts(ANYTHING, SIGNED)
+        pooled = frozenset(fact for fact in faults if fact.name != "shuffled") | facts(ANYTHING, SIGNED, POOLED)
         return pooled if _ignores_untouched(a, inputs) else extend(pooled, _pooling_fault(a), a)
     if a.primitive.name in ("reshape", "squeeze"):
         return known if _keeps_rows(b, row_axes[0], result_axes) else extend(known, "shuffled", a)

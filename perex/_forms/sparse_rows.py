@@ -17,8 +17,12 @@ from perex._forms.sealed import Seal
 from perex._mesh import with_automatic_axes
 from perex._numerics import keep, widen
 from perex._routines.repeats import sum_duplicates
+from perex._tuning import current
 
 _SEAL = Seal("SparseRows ids: use perex.optim.lazy, perex.optim.global_norm, perex.stats.add, rows / 2 or .dense()")
+_CACHED_BYTES = 1 << 22  # a smaller table is likely to be in the cache
+_LINE_BYTES = 64
+_MOST_LINES = 8  # of one row; the processor itself fetches ahead along a longer one
 
 
 class _NamesTheRemedy(type):
@@ -71,6 +75,11 @@ class SparseRows(Summary, metaclass=_NamesTheRemedy):
         return math.prod(self.shape[axis] for axis in self.axes)
 
     @property
+    def touched(self) -> Array:
+        """The number of places that are not spare."""
+        return jnp.sum(self.ids < self.height)
+
+    @property
     def dtype(self) -> Any:
         return self.rows.dtype
 
@@ -81,6 +90,28 @@ class SparseRows(Summary, metaclass=_NamesTheRemedy):
     def with_rows(self, rows: Array) -> Self:
         """Other values for the same ids."""
         return replace(self, rows=keep(self.ids < self.height, rows))
+
+    def part(self, places: Array) -> Self:
+        """The rows at some places. Those past the capacity are spare, but repeat the last row."""
+        ids = self.ids.at[places].get(mode="fill", fill_value=self.height)
+        return replace(self, sealed=_SEAL.close(ids), rows=self.rows.at[places].get(mode="clip"))
+
+    def after(self, x: Array) -> Self:
+        """The same array, whose ids XLA can use only after it has computed the first entry of each row of `x`.
+
+        A CPU's compiler drops barriers, so `x` chooses between two ids for the spare places, both past the end.
+        """
+        choice = (x.reshape(len(x), math.prod(x.shape[1:]))[:, :1] == 0).all()
+        return replace(self, sealed=_SEAL.close(self.ids + (choice & (self.ids >= self.height))))
+
+    def _prefetched(self, table: Array, axes: tuple[int, ...]) -> Self:
+        """Reads one entry from each cache line of the rows first, so that a CPU waits for many of them at once."""
+        is_worthwhile = table.size * table.dtype.itemsize > _CACHED_BYTES and current().fits_cache
+        if not is_worthwhile or axes != tuple(range(len(axes))) or current().devices > 1:
+            return self
+        table = table.reshape(self.height, -1)
+        columns = jnp.arange(0, table.shape[1], _LINE_BYTES // table.dtype.itemsize)[:_MOST_LINES]
+        return self.after(table.at[self.ids[:, None], columns].get(mode="clip").ravel())
 
     def _dimensions(self, table: Array, axes: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:
         """Each id's place along the axes, [capacity, axes], and the axes of rows that are not the first."""
@@ -93,7 +124,7 @@ class SparseRows(Summary, metaclass=_NamesTheRemedy):
     def read(self, table: Array, axes: tuple[int, ...] | None = None) -> Array:
         """The rows of `table`, whose `axes` are as long as this one's. The spare places get some real row."""
         table, axes = jnp.asarray(table), axes or self.axes
-        places, window = self._dimensions(table, axes)
+        places, window = self._prefetched(table, axes)._dimensions(table, axes)
         sizes = [1 if axis in axes else n for axis, n in enumerate(table.shape)]
         return jax.lax.gather(table, places, jax.lax.GatherDimensionNumbers(window, axes, axes), sizes, mode="clip")
 
@@ -116,7 +147,7 @@ class SparseRows(Summary, metaclass=_NamesTheRemedy):
 
     def trimmed(self) -> Self:
         """Outside `jit`: the same array, with a capacity of the least power of two that holds it."""
-        capacity = min(1 << max(int(jnp.sum(self.ids < self.height)) - 1, 0).bit_length(), self.height)
+        capacity = min(1 << max(int(self.touched) - 1, 0).bit_length(), self.height)
         ids = jnp.pad(self.ids[:capacity], (0, max(capacity - len(self.rows), 0)), constant_values=self.height)
         rows = (
             jnp.zeros_like(self.rows, shape=(capacity, *self.rows.shape[1:]))
@@ -158,7 +189,7 @@ class SparseRows(Summary, metaclass=_NamesTheRemedy):
     def _summary(self) -> dict[str, object]:
         fields = {"shape": self.shape, "dtype": self.dtype, "capacity": self.sealed.shape[-1]}
         if isinstance(self.sealed, jax.Array) and not isinstance(self.sealed, jax.core.Tracer):
-            fields["rows touched"] = int(jnp.sum(self.ids < self.height))
+            fields["rows touched"] = int(self.touched)
         return fields
 
 

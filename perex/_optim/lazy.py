@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from perex._forms.factored import is_factored
 from perex._forms.sparse_rows import holds_sparse, is_sparse
 from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, abs2
-from perex._optim.rowwise import Rows, own_rows, prove
+from perex._optim.rowwise import prove
+from perex._optim.touched import Leaves, Result, RowUpdate
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -42,29 +43,19 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     @jax.jit
     def on_rows(updates: PyTree, state: optax.OptState, params: PyTree, extra: dict[str, Any]) -> Any:
         gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
-        proof, tables = prove(inner, updates, state, params, extra), own_rows(gradients)
         stored, state_structure = jax.tree.flatten(state)
-        blocks = _Blocks(gradients)
-        if proof.needs_all_rows:
-            dense = structure.unflatten(g.dense() if is_sparse(g) else g for g in gradients)
-            whole_steps, new = inner.update(dense, state, params, **extra)
-            steps = list(map(blocks.read, tables, structure.flatten_up_to(whole_steps)))
-            new_arrays = list(map(blocks.read, proof.state, jax.tree.leaves(new)))
-        else:
-            weights = (
-                None
-                if params is None
-                else structure.unflatten(map(blocks.read, tables, structure.flatten_up_to(params)))
-            )
-            rows = state_structure.unflatten(map(blocks.read, proof.state, stored))
-            touched = structure.unflatten(_as_block(g.rows, g.axes) if is_sparse(g) else g for g in gradients)
-            # Reading all before writing lets XLA write in place.
-            weights, rows = lax.optimization_barrier((weights, rows))
-            found, new = inner.update(touched, rows, weights, **extra)
-            steps, new_arrays = structure.flatten_up_to(found), jax.tree.leaves(new)
-        steps = [g.with_rows(_as_rows(x, g.axes)) if is_sparse(g) else x for g, x in zip(gradients, steps, strict=True)]
-        written = list(map(blocks.write, proof.state, stored, new_arrays))
-        return structure.unflatten(steps), jax.tree.unflatten(jax.tree.structure(new), written)
+        proof = prove(inner, updates, state, params, extra)
+
+        def of_leaves(leaves: Leaves) -> Result:
+            weights = leaves.weights and structure.unflatten(leaves.weights)
+            arguments = structure.unflatten(leaves.gradients), state_structure.unflatten(leaves.state), weights
+            steps, new = inner.update(*arguments, **extra)
+            return structure.flatten_up_to(steps), jax.tree.leaves(new)
+
+        rows = RowUpdate(of_leaves, proof.state)
+        run = rows.on_whole_tables if proof.needs_all_rows else rows.at_once if proof.pools else rows.in_chunks
+        steps, new = run(Leaves(gradients, stored, None if params is None else structure.flatten_up_to(params)))
+        return structure.unflatten(steps), state_structure.unflatten(new)
 
     def update(updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any) -> Any:
         if any(map(is_factored, jax.tree.leaves(updates, is_leaf=is_factored))):
@@ -80,30 +71,6 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         return on_rows(updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
-
-
-def _as_block(rows: Array, axes: tuple[int, ...]) -> Array:
-    """An optimizer sees the touched rows as a table of the same rank: they lie along the first indexed axis."""
-    return jnp.expand_dims(jnp.moveaxis(rows, 0, axes[0]), axes[1:])
-
-
-def _as_rows(block: Array, axes: tuple[int, ...]) -> Array:
-    return jnp.moveaxis(jnp.squeeze(block, axes[1:]), axes[0], 0)
-
-
-class _Blocks:
-    """Reads and writes the touched rows of arrays. A spare place is like an untouched row: real, with no gradient."""
-
-    def __init__(self, gradients: list[Any]) -> None:
-        self.gradients = gradients
-
-    def read(self, of: Rows | None, x: Array) -> Array:
-        return x if of is None else _as_block(self.gradients[of.table].read(x, of.axes), of.axes)
-
-    def write(self, of: Rows | None, old: Array, new: Array) -> Array:
-        return (
-            new if of is None else self.gradients[of.table].scattered(lax.scatter, old, _as_rows(new, of.axes), of.axes)
-        )
 
 
 def global_norm(updates: PyTree) -> Array:

@@ -63,7 +63,8 @@ def natural_gradient(
     def update(
         updates: PyTree, state: NaturalGradientState, params: PyTree = None, *, weights: PyTree = None, **_: Any
     ) -> tuple[PyTree, NaturalGradientState]:
-        several = next(filter(None, (stacked(updates, weights, known) for known in shapes.known(params))), None)
+        models = [known for known in shapes.known(params) if len(rank_record(known)) == len(state.rank)]
+        several = next(filter(None, (stacked(updates, weights, known) for known in models)), None)
         has_weights = weights is not None
         updates, weights, outputs = several or (updates, weights, None)
         shapes.check(updates, state.rank, params)

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from perex._analysis.growth import Facts, Unaligned, facts, join, propagate
-from perex._analysis.rowwise import ANYTHING, CLIPPED_UPDATE, REASONS, SIGNED, judge, of_constant
+from perex._analysis.rowwise import ANYTHING, CLIPPED_UPDATE, POOLED, REASONS, SIGNED, judge, of_constant
 from perex._forms.sparse_rows import is_sparse
 from perex._graphs.graph import Step
 from perex._numerics import PyTree
@@ -57,6 +57,7 @@ class Rows(NamedTuple):
 class Proof(NamedTuple):
     state: list[Rows | None]  # for each array of the state
     needs_all_rows: bool  # for a norm of the update, in which untouched rows have a part
+    pools: bool  # whether it sums over the touched rows
 
 
 def own_rows(gradients: list[Any]) -> list[Rows | None]:
@@ -124,7 +125,7 @@ def prove(
         if name in faults and name != CLIPPED_UPDATE:
             familiar = [name for name in _state_names(state) if name in _FAMILIAR]
             _refuse([*_culprit(faults[name]), *familiar] or _state_names(state), why)
-    return Proof(of_state, CLIPPED_UPDATE in faults)
+    return Proof(of_state, CLIPPED_UPDATE in faults, POOLED in {fact.name for fact in known})
 
 
 def _culprit(step: Step) -> list[str]:

@@ -1,6 +1,7 @@
 """The lazy optimizer."""
 
 import inspect
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -219,6 +220,44 @@ def test_every_optimizer_equals_the_dense_one_or_is_refused(name):
         assert name not in MUST_RUN
     else:
         close(got, with_rows_put_back(tx, False, *args))
+
+
+def tall_step(tx):
+    def step(table, state, ids):
+        updates, state = tx.update(perex.sparse_grad(lambda t: jnp.sin(t[ids]).sum())(table), state, table)
+        return optax.apply_updates(table, updates), state
+
+    return step
+
+
+@pytest.mark.on_cpu
+@pytest.mark.parametrize("name", ["adamw", "adan", "amsgrad", "lion", "optimistic_gradient_descent", "rprop", "ema"])
+def test_no_state_is_copied_in_chunks(name):
+    tx, table = perex.optim.lazy(every_optimizer()[name]()), jax.ShapeDtypeStruct((10**6, 64), "f4")
+    program = compiled(tall_step(tx), table, jax.eval_shape(tx.init, table), integers(99, 5000), donate_argnums=(0, 1))
+    assert program.memory_analysis().temp_size_in_bytes < 10**7
+
+
+@pytest.mark.on_cpu
+@pytest.mark.parametrize(
+    "tx",
+    [partial(optax.adamw, eps_root=1e-6), lambda rate: optax.chain(optax.clip_by_global_norm(1), optax.sgd(rate, 0.9))],
+)
+@pytest.mark.parametrize("distinct", [300, 20_000])
+def test_many_rows_take_the_step_that_an_accelerator_takes_at_once(tx, distinct):
+    table, ids = jnp.asarray(normal(20_000, 64)), integers(distinct, 4999)
+
+    def two_steps(rate):
+        lazy = perex.optim.lazy(tx(rate))
+        return tall_step(lazy)(*tall_step(lazy)(table, lazy.init(table), ids), ids[::-1] // 2)
+
+    def with_derivative():
+        by_rate = jax.grad(lambda rate: two_steps(rate)[0][:, 0].sum() / 20_000)
+        return jax.jit(lambda rates: (jax.vmap(two_steps)(rates), by_rate(rates[0])))(jnp.array([0.01, 0.02]))
+
+    with perex.tuning("gpu"):
+        expected = with_derivative()
+    close(with_derivative(), expected)
 
 
 @pytest.mark.parametrize(("shape", "lookup"), [((2, 12, 3), lambda t, i: t[i % 2, i]), ((3, 12), lambda t, i: t[:, i])])
