@@ -15,7 +15,7 @@ import optax
 from jax import Array, lax
 
 import perex
-from benchmarks import jobs, studies
+from benchmarks import studies
 from benchmarks.gpu import models as full_models
 from benchmarks.models import WORKLOADS, Problem
 from benchmarks.timing import interleave, jitted
@@ -102,19 +102,20 @@ def _clipping(loss: Callable[..., Array], *shapes: tuple[int, ...], full: bool) 
         partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16) if full else lambda s: jnp.asarray(random.normal(size=s) / 20)
     )
 
-    def batched(weights: Array, x: Array, _: Any = None) -> Array:
-        return (
-            lax.map(partial(loss, weights), x).mean()
-            if loss is _experts
-            else jax.vmap(partial(loss, weights))(x).mean()
-        )
+    def plain(weights: Array, x: Array) -> Array:
+        if loss is _experts:  # `vmap` cannot take it, so the batch is one list of tokens
+            return loss(weights, x.reshape(-1, x.shape[-1]))
+        return jax.vmap(partial(loss, weights))(x).mean()
 
-    def by_vmap(weights: Array, x: Array) -> Any:
-        return jobs.with_vmap("clip", 1 if loss is _experts else 8, jobs.Inputs(batched, batched, weights, x, x))
+    def one_by_one(weights: Array, x: Array) -> Array:
+        def add(total: Array, example: Array) -> tuple[Array, None]:
+            g = jax.grad(loss)(weights, example).astype(total.dtype)
+            return total + g / jnp.maximum(jnp.linalg.norm(g.ravel()), 1), None
 
-    plain = (lambda w, x: _experts(w, x.reshape(-1, x.shape[-1]))) if loss is _experts else batched
+        return lax.scan(add, jnp.zeros(weights.shape), x)[0]
+
     clip = perex.clipped_grad(loss, max_norm=1.0, keep_batch_dim=False)
-    return Case({GRAD: jax.grad(plain), "clipping": clip, "vmap(grad)": by_vmap}, tuple(map(make, shapes)))
+    return Case({GRAD: jax.grad(plain), "clipping": clip, "a loop over examples": one_by_one}, tuple(map(make, shapes)))
 
 
 def _experts(weights: Array, x: Array) -> Array:
@@ -208,6 +209,8 @@ def main() -> None:
     parser.add_argument("--estimate", action="store_true", help="for an H100, in the environment of `make estimate`")
     parser.add_argument("--cases", nargs="+", default=[make.__name__ for make in CASES])
     options = parser.parse_args()
+    if options.estimate:
+        importlib.import_module("benchmarks.gpu.h100")  # before JAX runs anything
     for make in (make for make in CASES if make.__name__ in options.cases):
         for model in CASES[make][options.estimate]:
             case, peers = make(model, options.estimate), {}

@@ -40,6 +40,8 @@ class Tuning:
     careful_bytes: int
     # Writing and reading one number takes about as long as this many multiply-adds.
     memory_cost: int
+    # So does one step of a loop that has a branch in it.
+    step_cost: int
     # Whether sums are written as additions of slabs and products with ones, rather than as reductions.
     sums_by_products: bool
     # Whether XLA's own convolutions are quick in any layout, with any groups, and inside loops.
@@ -67,6 +69,7 @@ CPU = Tuning(
     whole_batch_bytes=0,
     careful_bytes=0,
     memory_cost=40,
+    step_cost=10**6,
     sums_by_products=True,
     library_convolutions=False,
     few_ids=256,
@@ -82,6 +85,7 @@ GPU = Tuning(
     whole_batch_bytes=20 << 30,
     careful_bytes=128 << 20,
     memory_cost=500,
+    step_cost=10**10,
     sums_by_products=False,
     library_convolutions=True,
     few_ids=2048,

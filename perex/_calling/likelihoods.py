@@ -18,6 +18,7 @@ from perex._numerics import check_count, usual_promotion, widen
 Likelihood = Literal["categorical", "bernoulli", "gaussian"]
 
 MOST_EXACT_OUTPUTS = 2**14
+_CLASSES_IN_A_BLOCK = 128
 
 
 def _exact(likelihood: Likelihood, z: Array, seed: Array) -> Array:
@@ -41,17 +42,30 @@ def _cholesky_column(p: Array, seed: Array) -> Array:
 
 def _sampled(likelihood: Likelihood, z: Array, key: Array) -> Array:
     if likelihood == "categorical":
-        return jax.nn.one_hot(_by_inversion(key, z), z.shape[-1], dtype=z.dtype) - jax.nn.softmax(z)
+        drawn, p = _by_inversion(key, z)
+        return jax.nn.one_hot(drawn, z.shape[-1], dtype=z.dtype) - p
     if likelihood == "bernoulli":
         return jax.random.bernoulli(key, jax.nn.sigmoid(z)) - jax.nn.sigmoid(z)
     return jax.random.normal(key, z.shape, z.dtype)
 
 
-def _by_inversion(key: Array, z: Array) -> Array:
-    """Draws a class with one random number, where `jax.random.categorical` takes one for each class."""
-    cumulative = jnp.cumsum(jax.nn.softmax(z), axis=-1)
-    level = (1 - jax.random.uniform(key, (*z.shape[:-1], 1), z.dtype)) * cumulative[..., -1:]
-    return jnp.sum(cumulative < level, axis=-1)
+def _by_inversion(key: Array, z: Array) -> tuple[Array, Array]:
+    """Draws a class with one random number, where `jax.random.categorical` takes one for each. Also gives the softmax.
+
+    It finds a block of classes first, and then a class within it, so that no running sum is as large as `z`.
+    """
+    classes, shifted = z.shape[-1], z - z.max(-1, keepdims=True)
+    size = min(classes, _CLASSES_IN_A_BLOCK)
+    padded = jnp.pad(jnp.exp(shifted), [(0, 0)] * (z.ndim - 1) + [(0, -classes % size)])
+    running = jnp.cumsum(padded.reshape(*z.shape[:-1], -1, size).sum(-1), axis=-1)  # [..., blocks]
+    total = running[..., -1:]
+    level = (1 - jax.random.uniform(key, total.shape, z.dtype)) * total
+    is_before = running < level
+    places = size * is_before.sum(-1, keepdims=True) + jnp.arange(size)  # [..., size]
+    in_block = jnp.take_along_axis(z, places, -1, mode="fill", fill_value=-jnp.inf) - z.max(-1, keepdims=True)
+    within = jnp.cumsum(jnp.exp(in_block), axis=-1)
+    rest = level - jnp.where(is_before, running, 0).max(-1, keepdims=True)
+    return places[..., 0] + jnp.sum(within < jnp.minimum(rest, within[..., -1:]), axis=-1), jnp.exp(shifted) / total
 
 
 @dataclass(frozen=True)

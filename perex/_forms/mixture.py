@@ -22,6 +22,7 @@ from perex._tuning import Tuning, current, pinned, without_rounding
 
 # A sum takes its members padded to the least of these sizes that holds them, in units of a typical number.
 _CAPACITIES = (0.5, 1, 1.5, 2.5, 6, 24)
+_SHARED_CAPACITIES = (1.25, 2, 3)
 
 
 class Members(NamedTuple):
@@ -29,7 +30,9 @@ class Members(NamedTuple):
 
     leaf: Factored
     masses: Array  # [B], as from `Form.mass`
-    gram: Array | None  # [B, B], if it is the cheaper way to the mixtures' norms
+    # [2, B]: the sums of a member's inner products with those of its group, and of their sizes. They give the norm of a
+    # mixture that has one weight for all of a group. It is None where multiplying out is cheaper.
+    within_group: Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +65,7 @@ class Mixture(Form):
 
     @property
     def knows_norm(self) -> bool:
-        return self.array.gram is not None
+        return self.array.within_group is not None
 
     @property
     def summands(self) -> int:
@@ -76,7 +79,7 @@ class Mixture(Form):
         return self.right.shape[-1]
 
     def multiply_adds(self, entries: int) -> int:
-        return self.typical * sum(term.multiply_adds for term in self.array.leaf.terms)
+        return current().step_cost + self.typical * sum(term.multiply_adds for term in self.array.leaf.terms)
 
     def dense(self) -> Array:
         with without_rounding() if self.is_exact else contextlib.nullcontext():
@@ -99,11 +102,16 @@ class Mixture(Form):
         return jnp.sqrt(self.mass())
 
     def squared_norm(self) -> tuple[Array, Array]:
-        assert self.array.gram is not None
-        gram, weights, mass = jnp.nan_to_num(self.array.gram, nan=0, posinf=0, neginf=0), self.weights, self.mass()
-        value = jnp.sum(weights.conj() * exact_einsum("ij,j->i", gram, weights)).real
-        summed = jnp.sum(jnp.abs(weights) * exact_einsum("ij,j->i", jnp.abs(gram), jnp.abs(weights)))
+        assert self.array.within_group is not None
+        value, summed = (self._sum_over_members(abs2(self.weights) * x) for x in self.array.within_group)
+        mass = self.mass()
         return jnp.where(jnp.isfinite(mass), value, mass), jnp.maximum(summed, mass)
+
+    def _of_any_weights(self, right: Array) -> Self:
+        return replace(self, right=right, array=self.array._replace(within_group=None))
+
+    def minus(self, other: Self) -> Self:
+        return self._of_any_weights(self.right - other.right)
 
     def along(self, role: Role, edit: Callable[[Array], Array]) -> Form:
         raise Unfactorable
@@ -115,7 +123,7 @@ class Mixture(Form):
         return jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, self)
 
     def fold(self) -> Self:
-        return replace(self, right=self.right.sum(0), typical=self.width())
+        return replace(self._of_any_weights(self.right.sum(0)), typical=self.width())
 
 
 def mixed(members: Members, weights: Array) -> Factored:
@@ -160,9 +168,36 @@ def _combination(tuning: Tuning, typical: int, members: Factored, weights: Array
         smallest = jnp.sum(jnp.count_nonzero(weights) > jnp.array(capacities))
         return lax.switch(smallest, [partial(within, capacity) for capacity in capacities], members, weights)
 
+    @jax.custom_batching.sequential_vmap
+    def of_all_mixtures(members: Factored, weights: Array) -> Array:
+        """If none is much larger than the others, all are padded alike, and one product writes their results."""
+        smallest = jnp.sum(jnp.count_nonzero(weights, axis=1).max() > jnp.array(shared))
+        branches = [partial(within, capacity) for capacity in shared]
+        return lax.switch(smallest, [jax.vmap(f, (None, 0)) for f in (*branches, of_few)], members, weights)
+
+    shared, of_any = (
+        _shared_capacities(tuning, typical, members),
+        jax.custom_batching.custom_vmap(lambda *xs: of_few(*xs)),
+    )
+
+    @of_any.def_vmap
+    def _(count: int, is_mapped: Any, members: Factored, weights: Array) -> tuple[Array, bool]:
+        if shared and not any(jax.tree.leaves(is_mapped[0])):
+            return of_all_mixtures(members, weights), True
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
+        return jax.vmap(of_few, axes)(members, weights), True
+
     with pinned(tuning):
         # Picking members would move them between devices.
-        return _over_all(members, weights) if typical == size or tuning.devices > 1 else of_few(members, weights)
+        return _over_all(members, weights) if typical == size or tuning.devices > 1 else of_any(members, weights)
+
+
+def _shared_capacities(tuning: Tuning, typical: int, members: Factored) -> list[int]:
+    """Those at which padding costs less than a loop over the mixtures, which clears and copies each result."""
+    of_loop = tuning.step_cost + 3 * tuning.memory_cost * math.prod(members.leaf_shape)
+    of_member = sum(term.multiply_adds + tuning.memory_cost * term.size for term in members.terms)
+    capacities = sorted({min(math.ceil(typical * factor), members.shape[0]) for factor in _SHARED_CAPACITIES})
+    return [capacity for capacity in capacities if (capacity - typical) * of_member <= of_loop]
 
 
 @_combination.defjvp

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from perex._forms.base import OTHER_SIDE, Form, Notes, Side, higher, pairs, static
 from perex._numerics import abs2, widen
-from perex._routines.products import like_factor, product, rounded, rounding_unit, summing_error
+from perex._routines.products import like_factor, product, rounded, rounding_unit, summing_error, times_matrix
 from perex._routines.reductions import quick_sum, sum_both
 from perex._tuning import current
 
@@ -122,7 +122,7 @@ class Outer(Form):
 
     def left_times(self, rows: Callable[[Array], Array]) -> Array:
         left = self.left_factor()
-        return product("ktm,md->ktd", left, like_factor(rows(jnp.arange(left.shape[-1])), left), self.precision)
+        return times_matrix(left, rows(jnp.arange(left.shape[-1])), self.precision)
 
     def along_left(self, edit: Callable[[Array], Array]) -> Form:
         return Outer(right=self.right, left=edit(self.left_factor()), precision=self.precision, uses=self.uses)

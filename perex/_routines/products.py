@@ -101,6 +101,19 @@ def product(spec: str, a: Array, b: Array, precision: Precision, *, stored: bool
     return with_operands(partial(jnp.einsum, spec), a, b, precision, stored=stored)
 
 
+def times_matrix(x: Array, matrix: Array, precision: Precision) -> Array:
+    """A factor, [K, ..., i], times a matrix, [i, r].
+
+    K is made a batch axis of the product, so that XLA leaves the layers of a scan outermost and copies no factor.
+    """
+    matrices = jnp.broadcast_to(like_factor(matrix, x), (len(x), *matrix.shape))
+    return (
+        product("k...i,kir->k...r", x, matrices, precision)
+        if len(x) > 1
+        else product("...i,ir->...r", x, matrices[0], precision)
+    )
+
+
 def with_operands(multiply: Multiply, a: Array, b: Array, precision: Precision, *, stored: bool = False) -> Array:
     """`product`, for any bilinear function that takes `precision` and `preferred_element_type`."""
     mode = current().products

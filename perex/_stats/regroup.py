@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -195,12 +196,14 @@ def concatenate(trees: Sequence[PyTree]) -> PyTree:
     return _with_source_of(trees, _concatenate(list(trees)))
 
 
-@jax.jit
-def _mixed(leaf: Factored, weights: Array) -> Factored:
+@partial(jax.jit, static_argnums=2)
+def _grouped(leaf: Factored, ids: Array, count: int) -> Factored:
+    weights = (ids == jnp.arange(count)[:, None]).astype(jnp.finfo(wide_dtype(leaf.dtype)).dtype)
     members = Members(leaf, value_and_mass(leaf)[1], None)
     if leaf.terms and is_cheaper_than(leaf, cost_of_entries(mixed(members, weights))):
         with without_rounding():
-            members = members._replace(gram=gram_of_leaves([leaf], [leaf]))
+            gram = jnp.where(ids[:, None] == ids, gram_of_leaves([leaf], [leaf]), 0)
+        members = members._replace(within_group=jnp.stack([gram.real.sum(1), jnp.abs(gram).sum(1)]))
     return mixed(members, weights)
 
 
@@ -223,7 +226,7 @@ def _group(g: PyTree, ids: Array, count: int) -> PyTree:
     def of_leaf(leaf: Factored) -> Factored:
         if leaf.is_array:
             return replace(Factored.of(jax.ops.segment_sum(leaf.wide(), ids, count)), dtype=leaf.dtype)
-        return _mixed(leaf, (ids == jnp.arange(count)[:, None]).astype(jnp.finfo(wide_dtype(leaf.dtype)).dtype))
+        return _grouped(leaf, ids, count)
 
     return _like(g, list(map(of_leaf, leaves)))
 

@@ -21,7 +21,7 @@ from perex._forms.mixture import mix, unmixed
 from perex._forms.rows import Rows
 from perex._forms.term import Term
 from perex._numerics import PyTree, check_count, wide_dtype
-from perex._routines.products import like_factor, product
+from perex._routines.products import product, times_matrix
 from perex._stats.signs import PROJECTION_KEY, WORD, axes_by_role, hashed_signs, is_separable, salts_for, sign_table
 from perex._stats.trees import flatten, statistic, total
 
@@ -62,7 +62,7 @@ class _Projection:
 
     def of_array(self, term: Term) -> Array:
         window, x = tuple(map(range, self.shape)), jnp.moveaxis(term.dense(stored=True), self.column_axis, -1)
-        columns = _times(x.reshape(self.rows, -1), self.table(window, [self.column_axis]), term)
+        columns = _times(x.reshape(1, self.rows, -1), self.table(window, [self.column_axis]), term)[0]
         return product("er,es->rs", self.table(window, self.row_axes), columns, term.form.precision)
 
     def of_factors(self, term: Term) -> Array:
@@ -89,7 +89,7 @@ class _Projection:
 
 
 def _times(x: Array, signs: Array, term: Term) -> Array:
-    return product("...i,ir->...r", x, like_factor(signs, x), term.form.precision)
+    return times_matrix(x, signs, term.form.precision)
 
 
 @partial(jax.jit, static_argnums=2)

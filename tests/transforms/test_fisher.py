@@ -1,10 +1,12 @@
 """The Fisher diagonal."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import perex
+from perex._calling.likelihoods import _by_inversion
 from perex._calling.sizes import Sizes
 from tests.reference import close, normal
 
@@ -39,3 +41,12 @@ def test_fisher_refusals():
         perex.fisher_diag(apply, "categorical")(w[:, :1], np.ones((4, 2), "f4"))
     with pytest.raises(ValueError, match=r"needs \[B, ...\]"):
         perex.fisher_diag(lambda w, x: apply(w, x).sum(), "gaussian")(w, np.ones((4, 2), "f4"))
+
+
+def test_many_classes_are_drawn_by_their_probabilities():
+    classes, p = np.array([0, 127, 128, 200, 299]), np.array([0.1, 0.2, 0.3, 0.15, 0.25])
+    z = jnp.full(300, -jnp.inf).at[classes].set(np.log(p) + 90)
+    drawn, softmax = jax.jit(_by_inversion)(jax.random.key(0), jnp.broadcast_to(z, (20_000, 300)))
+    assert set(drawn.tolist()) == set(classes)
+    np.testing.assert_allclose(np.bincount(drawn)[classes] / 20_000, p, atol=0.01)
+    close(softmax[0], jax.nn.softmax(z))
