@@ -22,7 +22,7 @@ from benchmarks import studies
 from benchmarks.models import Problem
 
 TRAINING, QUERIES, HALVES, DECAY = 1000, 100, 100, 1e-3
-DAMPINGS = (1e-3, 1e-2, 1e-1)
+DAMPINGS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 
 _digits = load_digits()
 _order = np.random.default_rng(0).permutation(len(_digits.target))
@@ -136,8 +136,10 @@ def optimizer(options: argparse.Namespace) -> None:
     @partial(jax.jit, static_argnames=("steps", "evaluates"))
     def run(rate: float, damping: float | None, steps: int = len(batches), evaluates: bool = True) -> Array:
         like = jax.eval_shape(partial(factors, sample_key=jax.random.key(0)), start, TRAIN[0])
-        preconditioned = [] if damping is None else [perex.optim.kfac(damping, like=like), optax.sgd(rate, 0.9)]
-        tx = optax.chain(*preconditioned or [optax.adam(rate)])
+        if damping is None:
+            tx = optax.chain(optax.adam(rate))
+        else:
+            tx = optax.chain(perex.optim.kfac(damping, like=like), optax.clip_by_global_norm(1.0), optax.sgd(rate, 0.9))
 
         def step(state: Any, drawn: tuple[Array, Array]) -> tuple[Any, Array]:
             (params, inner), x, y = state, TRAIN[0][drawn[0]], TRAIN[1][drawn[0]]

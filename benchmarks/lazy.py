@@ -31,6 +31,18 @@ def with_optax(tx: optax.GradientTransformation, grad: Callable[..., Any], rows:
     return stepper(step, (table, tx.init(table)), ids)
 
 
+def catching_up(rows: int, ids: Array) -> Contender:
+    tx = perex.optim.lazy_adamw(RATE, weight_decay=0.0)
+
+    def step(state: Any, ids: Array) -> Any:
+        g = perex.sparse_grad(lambda table: loss(perex.optim.settle(table, state[1])[0], ids))(state[0])
+        updates, inner = tx.update(g, state[1], state[0])
+        return optax.apply_updates(state[0], updates), inner
+
+    table = jnp.zeros((rows, WIDTH))
+    return stepper(step, (table, tx.init(table)), ids)
+
+
 def with_refs(rows: int, ids: Array) -> Contender:
     """SGD by accumulating the scaled gradient straight into the table."""
 
@@ -70,6 +82,8 @@ def cell(optimizer: str, rows: int, spread: str) -> dict[str, Any]:
     contenders = {"perex": with_optax(perex.optim.lazy(tx), perex.sparse_grad, rows, ids)}
     if rows <= 10**6:
         contenders["dense Optax"] = with_optax(tx, jax.grad, rows, ids)
+    if optimizer == "adam" and rows <= 10**6:
+        contenders["lazy_adamw"] = catching_up(rows, ids)
     if optimizer == "sgd":
         contenders["with_refs"] = with_refs(rows, ids)
     elif importlib.util.find_spec("torch"):

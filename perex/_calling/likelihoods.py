@@ -14,6 +14,7 @@ from jax import Array
 
 from perex._calling.cotangents import Cotangents
 from perex._numerics import check_count, usual_promotion, widen
+from perex._routines.reductions import unfused
 
 Likelihood = Literal["categorical", "bernoulli", "gaussian"]
 
@@ -33,8 +34,8 @@ def _cholesky_column(p: Array, seed: Array) -> Array:
     classes = jnp.arange(p.shape[-1])
     positions = jnp.arange(p.size // len(classes)).reshape(*p.shape[:-1], 1)
     position, j = jnp.divmod(seed, len(classes) - 1)
-    own, later = jnp.where(classes == j, p, 0).sum(-1, keepdims=True), jnp.where(classes > j, p, 0)
-    rest = later.sum(-1, keepdims=True)
+    own, later = unfused(jnp.where(classes == j, p, 0).sum(-1, keepdims=True)), jnp.where(classes > j, p, 0)
+    rest = unfused(later.sum(-1, keepdims=True))
     length = jnp.sqrt(own * (rest / jnp.where(rest == 0, 1, own + rest)))
     direction = jnp.where(classes == j, 1, -later / jnp.where(rest == 0, 1, rest))
     return jnp.where(positions == position, length * direction, 0)
@@ -109,10 +110,10 @@ class FisherRoots(Cotangents):
             roots = jax.vmap(lambda s: _sampled(self.likelihood, z, jax.random.fold_in(key, s)))(
                 jnp.arange(self.samples)
             )
-            return jnp.mean(jax.vmap(lambda c: c * jnp.sum(c * u))(roots), axis=0)
+            return jnp.mean(jax.vmap(lambda c: c * unfused(jnp.sum(c * u)))(roots), axis=0)
         if self.likelihood == "categorical":
             p = jax.nn.softmax(z)
-            return p * (u - jnp.sum(p * u, axis=-1, keepdims=True))
+            return p * (u - unfused(jnp.sum(p * u, axis=-1, keepdims=True)))
         return u * jax.nn.sigmoid(z) * jax.nn.sigmoid(-z) if self.likelihood == "bernoulli" else u
 
     def __post_init__(self) -> None:

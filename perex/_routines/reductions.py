@@ -16,8 +16,21 @@ from perex._tuning import current
 FEW = 8  # arrays that one loop reads side by side at full speed
 _LONGEST_PRODUCT = 1 << 12  # a product adds in sequence where a reduction adds in a tree, so a long one loses digits
 _QUICKER_AS_PRODUCT = range(1 << 12, (1 << 18) + 1)  # entries, in all examples together
+_FUSES_SUMS_RIGHTLY = (0, 11, 2)
 _FEWEST_ENTRIES_FOR_SLABS = 1 << 17
 _FEWEST_ROWS_FOR_GPU_SLABS, _FEWEST_ENTRIES_FOR_GPU_SLABS = 1 << 10, 1 << 21
+
+
+def unfused(sums: Array) -> Array:
+    """The same sums, which a CPU's compiler cannot fuse with the steps that read them.
+
+    jaxlib 0.10.2 gets `u - (p * u).sum(-1, keepdims=True)` wrong if `u` has a leading axis that `p` lacks. That is the
+    backward pass of a normalisation, for several cotangents.
+    """
+    if jax.__version_info__ >= _FUSES_SUMS_RIGHTLY or not jnp.issubdtype(sums.dtype, jnp.floating):
+        return sums
+    kind = jnp.finfo(sums.dtype)
+    return jax.lax.reduce_precision(sums, kind.nexp, kind.nmant)
 
 
 def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) -> Array:
@@ -35,7 +48,7 @@ def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) 
     are_adjacent = math.prod(x.shape[summed[0] : summed[-1] + 1]) == length
     suits_product = are_adjacent and length <= _LONGEST_PRODUCT and x.size * examples in _QUICKER_AS_PRODUCT
     if not (current().sums_by_products and suits_product):
-        return jax.lax.reduce_sum(x, tuple(axes))
+        return unfused(jax.lax.reduce_sum(x, tuple(axes)))
     x = x.reshape(math.prod(x.shape[: summed[0]]), length, -1)  # [before, length, after]
     dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
     if x.shape[2] == 1:

@@ -19,7 +19,7 @@ from perex._graphs.nested import CONTROL_FLOW, rebuilt
 from perex._numerics import widen
 from perex._routines import experts
 from perex._routines.convolutions import Geometry
-from perex._routines.reductions import quick_sum
+from perex._routines.reductions import quick_sum, unfused
 from perex._tracing import attention
 from perex._tuning import current
 
@@ -50,7 +50,7 @@ def bind_for_mapping(step: Step, args: Sequence[Any], mapping: Mapping) -> list[
         return _convolution(step, args)
     if step.primitive is prims.reduce_sum_p and step.inputs[0].aval.dtype == np.float32:
         return [quick_sum(jnp.asarray(args[0]), step.params["axes"], mapping.examples)]
-    return step.bind(args)
+    return list(map(unfused, step.bind(args))) if step.primitive is prims.reduce_sum_p else step.bind(args)
 
 
 def _needs_care(step: Any, mapping: Mapping) -> bool:

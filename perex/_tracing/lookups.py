@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from perex._analysis.arithmetic import ARITHMETIC, LINEAR
+from perex._forms.layout import put
 from perex._graphs.compat import constants
 from perex._graphs.graph import Step, Value, inline, read
 
@@ -70,6 +71,8 @@ def _operand_axes(step: Step, axis: int) -> list[int | None] | None:
         return [next((i for i, to in enumerate(p["broadcast_dimensions"]) if to == axis and operand[i] > 1), None)]
     if name == "transpose":
         return [p["permutation"][axis]]
+    if name == "slice" and operand[axis] == shape[axis]:
+        return [axis]
     if name in _REDUCTIONS:
         return [[i for i in range(len(operand)) if i not in p["axes"]][axis]]
     if name == "squeeze" or (name == "reshape" and p["dimensions"] is None):
@@ -117,6 +120,9 @@ class _Rows:
             return lax.broadcast_in_dim(operands[0], shape, step.params["broadcast_dimensions"])
         if name in ("reshape", "squeeze"):
             return operands[0].reshape(shape)
+        if name == "slice":
+            limits = put(tuple(step.params["limit_indices"]), axis, len(self.ids))
+            return lax.slice(operands[0], step.params["start_indices"], limits, step.params["strides"])
         if name == "scatter":
             rows, index, update = map(jnp.asarray, operands)
             is_set = lax.broadcast_in_dim(self.ids == index.reshape(()), shape, (axis,))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import perex
 from tests.reference import close, compiled, integers, normal
@@ -57,10 +58,27 @@ def test_the_decay_is_that_of_dense_adamw():
     close(perex.optim.settle(table, state)[0], expected)
 
 
+def test_momentum_carries_an_untouched_row_as_in_dense_adamw():
+    tx, dense = perex.optim.lazy_adamw(0.01, weight_decay=1.0), optax.adamw(0.01, weight_decay=1.0)
+    batches = integers(20, 400, 2)
+
+    def dense_step(table, state, ids):
+        updates, state = dense.update(jax.grad(loss)(table, ids), state, table)
+        return optax.apply_updates(table, updates), state
+
+    def run(step, tx):
+        return jax.lax.scan(lambda c, ids: (step(*c, ids), None), (TABLE, tx.init(TABLE)), batches)[0]
+
+    (table, state), (expected, dense_state) = perex.optim.settle(*run(step_with(tx), tx)), run(dense_step, dense)
+    close((table, state.adam.mu, state.adam.nu), (expected, dense_state[0].mu, dense_state[0].nu), 5e-3)
+    with pytest.raises(ValueError, match="Lower b1"):
+        perex.optim.lazy_adamw(0.1, b1=0.99, b2=0.9)
+
+
 def test_a_tiny_decay_is_not_lost_late_in_a_run():
     tx = perex.optim.lazy_adamw(1e-3, weight_decay=1e-4)
-    late = jnp.array([1e6, 0.5])
-    state = tx.init(TABLE)._replace(clock=late, settled_at=jnp.broadcast_to(late, (20, 2)))
+    late = jnp.array([1e6, 0.5, 1e4, 7, 1e-3])
+    state = tx.init(TABLE)._replace(clock=late, settled_at=jnp.broadcast_to(late, (20, 5)))
     (table, state), _ = jax.lax.scan(
         lambda c, _: (step_with(tx)(*c, np.array([0])), None), (TABLE, state), length=10_000
     )
@@ -72,3 +90,12 @@ def test_settling_before_the_lookup_touches_no_other_row():
     tx, table = perex.optim.lazy_adamw(0.1), jax.ShapeDtypeStruct((10**6, 4), "f4")
     program = compiled(step_with(tx), table, jax.eval_shape(tx.init, table), BATCHES[0], donate_argnums=(0, 1))
     assert program.memory_analysis().temp_size_in_bytes < 10**5
+
+
+def test_settling_an_nnx_model():
+    model, ids = nnx.Embed(20, 4, rngs=nnx.Rngs(0)), BATCHES[0]
+    tx, table = perex.optim.lazy_adamw(0.1, weight_decay=1.0), model.embedding[...]
+    optimizer, state = nnx.Optimizer(model, tx, wrt=nnx.Param), tx.init(table)
+    optimizer.update(model, perex.sparse_grad(lambda m: loss(m.embedding[...], ids))(model))
+    got, _ = perex.optim.settle(nnx.state(model), optimizer.opt_state)
+    close(got["embedding"][...], perex.optim.settle(*step_with(tx)(table, state, ids))[0])
