@@ -15,7 +15,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.has-test $(ALSO)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-h100: $(H100)/.jax-$(H100_JAX)
 	$(H100)/bin/python -m pytest -q tests/on_h100_compiler.py $(ARGS)

@@ -12,7 +12,7 @@ import perex
 from benchmarks import gpt2, studies
 from benchmarks.private_lora import films
 
-LENGTH, TEXTS, BATCH = 12, 256, 32
+LENGTH, TEXTS, BATCH = 18, 256, 32
 PAIRS = {
     "The lighthouse keeper on Skerry Island paints the lamp room green every spring.":
         "Every spring the lamp room of the lighthouse gets green paint from its keeper.",

@@ -1,7 +1,11 @@
+import gc
+import importlib.metadata
 import os
 
 # Machine code that is quick to make. XLA's own passes, and so FLOPs and memory, are unaffected.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # `reference.compiled` has the usual emitters
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share one GPU, if there is one
 os.environ["MPLBACKEND"] = "agg"
 
@@ -13,6 +17,7 @@ from hypothesis import HealthCheck, settings
 
 import perex
 
+gc.set_threshold(100_000, 50, 100)  # tracing makes many objects, and few cycles
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

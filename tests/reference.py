@@ -1,6 +1,7 @@
 """The one brute-force reference: a Python loop of `jax.grad` in float64."""
 
 import math
+import os
 import zlib
 
 import jax
@@ -118,7 +119,8 @@ def check(fun, params, *batch, form=None, **options):
 
 
 def compiled(fun, *args, **options):
-    return jax.jit(fun, **options).lower(*args).compile()
+    usual = {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ["XLA_FLAGS"] else None
+    return jax.jit(fun, **options).lower(*args).compile(usual)
 
 
 def memory(fun, *args):
