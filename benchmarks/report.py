@@ -126,7 +126,7 @@ def lazy_row(label: str, key: str, f: dict[str, Any]) -> list[Any]:
         f"{int(rows):,}",
         spread,
         f["perex"]["ms"],
-        f.get("dense Optax", {}).get("ms", ""),
+        *(f.get(name, {}).get("ms", "") for name in ("lazy_adamw", "dense Optax")),
         *against,
     ]
 
@@ -172,7 +172,18 @@ def _tables() -> str:
             misses=for_each_run(miss_table),
             footprints=footprint_table(runs),
             lazy=table(
-                ["Run", "Optimizer", "Rows", "Ids", "perex, ms", "Dense Optax, ms", "Peer, ms", "Speed-up", "Goal"],
+                [
+                    "Run",
+                    "Optimizer",
+                    "Rows",
+                    "Ids",
+                    "perex, ms",
+                    "`lazy_adamw`, ms",
+                    "Dense Optax, ms",
+                    "Peer, ms",
+                    "Speed-up",
+                    "Goal",
+                ],
                 (lazy_row(*row) for row in section(runs, "lazy")),
             ),
             movielens=table(
