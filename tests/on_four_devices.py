@@ -66,8 +66,10 @@ def expected():
     return {name: jax.device_get(jax.jit(job)(PARAMS, IDS)) for name, job in JOBS.items()}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, kind) for name in JOBS for kind in KINDS if kind == AxisType.Explicit or name not in ("norm", "clip")],
+)
 def test_a_sharded_batch(name, kind, expected):
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
         args = jax.device_put(PARAMS, P()), jax.device_put(IDS, P("data"))

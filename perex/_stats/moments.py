@@ -89,7 +89,10 @@ class Moments(NamedTuple):
 
 def distance(x: Array, mean: Array) -> Array:
     """|x − mean|², or zero within the rounding error of a mean, so that identical gradients have no variance."""
-    squared = abs2(x - mean)
+    return _beyond_rounding(abs2(x - mean), x)
+
+
+def _beyond_rounding(squared: Array, x: Array) -> Array:
     return jnp.where(squared < (_ERROR_OF_A_MEAN * float(jnp.finfo(squared.dtype).eps)) ** 2 * abs2(x), 0, squared)
 
 
@@ -163,7 +166,7 @@ def _with_more(so_far: Moments | None, more: tuple[Array, Array], *, one_pass: b
         squares = jnp.maximum(squares - (n + before) * abs2(shift), -before * abs2(shift))
     if so_far is not None:
         squares += before * (so_far.variance + abs2(mean - centre))
-    return Moments(n, mean, squares * share)
+    return Moments(n, mean, _beyond_rounding(squares * share, mean))
 
 
 def _from_entries(leaf: Factored, *, careful: bool = False) -> Moments:

@@ -64,7 +64,7 @@ def _lookup(step: Step, makers: dict[Value, Step], env: dict[Value, Any]) -> Seq
 def _operand_axes(step: Step, axis: int) -> list[int | None] | None:
     """If the step works row by row along an axis of its result: that axis in each operand, if it has one."""
     name, p, shape = step.primitive.name, step.params, step.outputs[0].shape
-    if name in ARITHMETIC | LINEAR:
+    if name in ARITHMETIC | LINEAR | {"reduce_precision"}:
         return [axis if v.shape and v.shape[axis] > 1 else None for v in step.inputs]
     operand = step.inputs[0].shape if step.inputs else ()
     if name == "broadcast_in_dim":
