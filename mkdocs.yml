@@ -20,7 +20,7 @@ markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, toc: {pe
 
 plugins:
   - search
-  - mkdocs-jupyter: {include: ["*.ipynb"], include_requirejs: false}
+  - mkdocs-jupyter: {include: ["*.ipynb"], include_requirejs: false, cache: false}
   - mkdocstrings:
       handlers:
         python:

@@ -63,7 +63,7 @@ def embedding_lookup(table: ArrayLike, ids: ArrayLike, *, padding_id: int | None
     Returns:
         The rows, `[*ids.shape, ...]`.
 
-    Example:
+    Examples:
         >>> perex.embedding_lookup(jnp.array([[1.0], [2.0]]), jnp.array([1, -1]), padding_id=-1).tolist()
         [[2.0], [0.0]]
     """
@@ -90,7 +90,7 @@ def embedding_bag(
     Returns:
         One row for each bag, `[*ids.shape[:-1], ...]`.
 
-    Example:
+    Examples:
         >>> table, ids = jnp.array([[1.0], [3.0]]), jnp.array([0, 1, -1])
         >>> perex.embedding_bag(table, ids, combiner="mean", padding_id=-1).tolist()
         [2.0]

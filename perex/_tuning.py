@@ -137,7 +137,7 @@ def tuning(platform: Platform | None = None, *, memory: int | None = None) -> Ab
     Returns:
         The context manager.
 
-    Example:
+    Examples:
         >>> with perex.tuning("gpu", memory=2**30):
         ...     perex.per_example_grad_norm(lambda w, x: (x @ w).mean())(jnp.ones(2), jnp.array([[3.0, 4.0]])).tolist()
         [5.0]

@@ -58,7 +58,7 @@ def norms(values: Any, *, max_norm: float | None = None, bins: int = 40, ax: Axe
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> ax = perex.plot.norms(perex.stats.norm(g), max_norm=2.0)
     """
@@ -90,7 +90,7 @@ def layer_norms(g: PyTree, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> ax = perex.plot.layer_norms({"w": g})
     """
@@ -113,7 +113,7 @@ def layer_snr(moments: Moments | PyTree, *, ax: Axes | None = None) -> Axes:
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> ax = perex.plot.layer_snr({"w": g})
     """
@@ -138,7 +138,7 @@ def gram(matrix: Any, *, labels: Sequence[Any] | None = None, ax: Axes | None = 
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> ax = perex.plot.gram(perex.stats.gram(g))
     """
@@ -169,7 +169,7 @@ def spectrum(covariance: Covariance | Any, *, label: str | None = None, ax: Axes
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> ax = perex.plot.spectrum(perex.stats.covariance(g))
     """

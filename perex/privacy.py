@@ -108,7 +108,7 @@ def plan(*, examples: int, expected_batch_size: float, steps: int, epsilon: floa
     Returns:
         The `Plan`.
 
-    Example:
+    Examples:
         >>> run = perex.privacy.plan(examples=60_000, expected_batch_size=600, steps=100, epsilon=1.0, delta=1e-5)
         >>> round(run.noise_multiplier, 1), run.epsilon(100) <= 1.0
         (0.9, True)

@@ -49,7 +49,7 @@ def check_grads(
         finite_differences: False for a function whose gradient is not its slope by design, as with
             `stop_gradient`, or for one that computes in 16 bits.
 
-    Example:
+    Examples:
         >>> perex.testing.check_grads(lambda w, x: jnp.tanh(x @ w).mean(), jnp.ones((3, 2)) / 4, jnp.eye(3))
     """
     how = Convention(fun, argnums, has_aux, batch_argnums, keep_batch_dim, assume_independent=assume_independent)

@@ -39,7 +39,7 @@ def rowwise_adagrad(
     Returns:
         An Optax transformation that takes sparse and dense gradients alike.
 
-    Example:
+    Examples:
         >>> table, tx = jnp.zeros((2, 2)), perex.optim.rowwise_adagrad(1.0)
         >>> g = perex.SparseRows.from_rows(jnp.array([1]), jnp.array([[4.0, -4.0]]), 2)
         >>> optax.apply_updates(table, tx.update(g, tx.init(table))[0]).tolist()

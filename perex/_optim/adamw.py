@@ -111,7 +111,7 @@ def lazy_adamw(
     Returns:
         An Optax transformation that takes sparse and dense gradients alike.
 
-    Example:
+    Examples:
         >>> table, tx = jnp.ones((2, 1)), perex.optim.lazy_adamw(0.5, weight_decay=1.0)
         >>> g = perex.SparseRows.from_rows(jnp.array([0]), jnp.zeros((1, 1)), 2)
         >>> updates, state = tx.update(g, tx.init(table), table)
@@ -178,7 +178,7 @@ def settle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptStat
     Returns:
         The true parameters, and the state that goes with them. To go on training from the one, use the other too.
 
-    Example:
+    Examples:
         >>> table, tx = jnp.ones((2, 1)), perex.optim.lazy_adamw(0.5, weight_decay=1.0)
         >>> g = perex.SparseRows.from_rows(jnp.array([0]), jnp.zeros((1, 1)), 2)
         >>> updates, state = tx.update(g, tx.init(table), table)

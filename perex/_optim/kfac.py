@@ -38,7 +38,7 @@ def kfac(
     Returns:
         An Optax transformation, whose state is a `KfacState`.
 
-    Example:
+    Examples:
         >>> w, x, tx = jnp.ones(2), jnp.array([[2.0, 0.0]]), perex.optim.kfac(1.0)
         >>> curvature = perex.kfac(lambda w, x: x @ w, "gaussian")(w, x)
         >>> [round(step, 3) for step in tx.update(jnp.ones(2), tx.init(w), curvature=curvature)[0].tolist()]

@@ -31,7 +31,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     Returns:
         An Optax transformation that takes the gradients of `sparse_grad`.
 
-    Example:
+    Examples:
         >>> table, tx = jnp.zeros((3, 1)), perex.optim.lazy(optax.sgd(0.5))
         >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(table, jnp.array([2]))
         >>> optax.apply_updates(table, tx.update(g, tx.init(table))[0]).tolist()
@@ -82,7 +82,7 @@ def global_norm(updates: PyTree) -> Array:
     Returns:
         A scalar.
 
-    Example:
+    Examples:
         >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(jnp.ones((9, 1)), jnp.array([2, 2]))
         >>> float(perex.optim.global_norm(g))
         2.0

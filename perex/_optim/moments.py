@@ -48,7 +48,7 @@ def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> op
     Returns:
         An Optax transformation, whose state is a `WithMomentsState`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> tx = perex.optim.with_moments(optax.sgd(1.0))
         >>> step, state = tx.update(g, tx.init(jnp.zeros(2)))

@@ -46,7 +46,7 @@ def natural_gradient(
     Returns:
         An Optax transformation, whose state is a `NaturalGradientState`.
 
-    Example:
+    Examples:
         >>> tx, g = perex.optim.natural_gradient(1.0), jnp.array([[2.0, 0.0], [0.0, 0.0]])
         >>> [round(x, 3) for x in tx.update(g, tx.init(jnp.zeros(2)))[0].tolist()]
         [0.333, 0.0]

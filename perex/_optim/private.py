@@ -109,7 +109,7 @@ def private(
     Returns:
         An Optax transformation, whose state is a `PrivateState`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> tx = perex.optim.private(optax.sgd(1.0), max_norm=2.5, noise_multiplier=0, expected_batch_size=2, key=0)

@@ -26,7 +26,7 @@ def dense(g: PyTree) -> PyTree:
     Returns:
         A tree with leaves `[B, *leaf.shape]`, in the parameters' dtype.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.dense(perex.factored_grad(lambda w, x: (x @ w).sum())(jnp.ones(2), g)).tolist()
         [[3.0, 4.0], [1.0, 0.0]]
@@ -52,7 +52,7 @@ def sum(g: PyTree, weights: Array | None = None) -> PyTree:
     Returns:
         A tree like params, or for G sums, with leaves `[G, *leaf.shape]`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.sum(g).tolist(), perex.stats.sum(g, jnp.array([[1, -1], [0, 2]])).tolist()
         ([4.0, 4.0], [[2.0, 4.0], [2.0, 0.0]])
@@ -93,7 +93,7 @@ def add(a: PyTree, b: PyTree) -> PyTree:
     Returns:
         A tree like `a`.
 
-    Example:
+    Examples:
         >>> clip = perex.clipped_sum(lambda w, x: (w * x).mean(), max_norm=1.0)
         >>> totals = [clip(0.0, jnp.array(x))[1] for x in ([5.0, 0.5], [3.0])]
         >>> float(perex.stats.sum(perex.stats.add(*totals)))
@@ -115,7 +115,7 @@ def mean(g: PyTree, weights: Array | None = None) -> PyTree:
     Returns:
         A tree like params.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.mean(g).tolist()
         [2.0, 2.0]
@@ -146,7 +146,7 @@ def dot(g: PyTree, v: PyTree) -> Array:
     Returns:
         The products, `[B]`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.dot(g, jnp.array([1.0, 1.0])).tolist()
         [7.0, 1.0]

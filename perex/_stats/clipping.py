@@ -112,7 +112,7 @@ def clip(g: PyTree, max_norm: PyTree) -> PyTree:
     Returns:
         Per-example gradients. Factored leaves stay factored.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.clip(g, 2.5).tolist()
         [[1.5, 2.0], [1.0, 0.0]]

@@ -216,7 +216,7 @@ def covariance(g: PyTree, *, centered: bool = True) -> Covariance:
     Returns:
         The `Covariance`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> float(perex.stats.covariance(g).trace())
         5.0

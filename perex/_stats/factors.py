@@ -57,7 +57,7 @@ def factors(leaf: Factored) -> tuple[Factors, ...]:
     Returns:
         A `Factors` for each term. A tied table has two, and most weights one.
 
-    Example:
+    Examples:
         >>> g = perex.factored_grad(lambda w, x: jnp.tanh(x @ w).sum())(jnp.ones((40, 30)), jnp.ones((8, 5, 40)))
         >>> [(term.activations.shape, term.cotangents.shape) for term in perex.stats.factors(g)]
         [((8, 5, 40), (8, 5, 30))]

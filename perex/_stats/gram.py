@@ -134,7 +134,7 @@ def gram(g: PyTree, other: PyTree | None = None) -> Array:
     Returns:
         The matrix, `[B, B']`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.gram(g, g[:1]).tolist()
         [[25.0], [3.0]]

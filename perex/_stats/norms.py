@@ -187,7 +187,7 @@ def leaf_norms(g: PyTree) -> PyTree:
     Returns:
         A tree with the parameters' structure, and leaves `[B]`.
 
-    Example:
+    Examples:
         >>> perex.stats.leaf_norms({"a": jnp.array([[3.0, 4.0]]), "b": jnp.array([-2.0])})
         {'a': Array([5.], dtype=float32), 'b': Array([2.], dtype=float32)}
     """
@@ -207,7 +207,7 @@ def norm(g: PyTree) -> Array:
     Returns:
         The norms, `[B]`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.norm(g).tolist()
         [5.0, 1.0]

@@ -129,7 +129,7 @@ def project(g: PyTree, key: Array, dim: int) -> Array:
     Returns:
         The projections, `[B, dim]`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.project(g, jax.random.key(0), 16).shape
         (2, 16)

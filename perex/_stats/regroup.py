@@ -79,7 +79,7 @@ def scale(g: PyTree, by: PyTree) -> PyTree:
     Returns:
         Per-example gradients. Factored leaves stay factored.
 
-    Example:
+    Examples:
         >>> perex.stats.scale(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([10.0, 0.5])).tolist()
         [[10.0, 1.0], [30.0, 2.0]]
     """
@@ -121,7 +121,7 @@ def take(g: PyTree, indices: ArrayLike) -> PyTree:
     Returns:
         Per-example gradients, one for each index.
 
-    Example:
+    Examples:
         >>> perex.stats.take(jnp.array([[1.0], [2.0], [3.0]]), [2, 0]).tolist()
         [[3.0], [1.0]]
     """
@@ -187,7 +187,7 @@ def concatenate(trees: Sequence[PyTree]) -> PyTree:
     Returns:
         Per-example gradients, with the examples in order.
 
-    Example:
+    Examples:
         >>> perex.stats.concatenate([jnp.array([[1.0]]), jnp.array([[2.0], [3.0]])]).tolist()
         [[1.0], [2.0], [3.0]]
     """
@@ -247,7 +247,7 @@ def group(g: PyTree, ids: ArrayLike, count: int) -> PyTree:
     Returns:
         Per-example gradients, with a group in the place of each example. Every statistic and optimizer takes them.
 
-    Example:
+    Examples:
         >>> perex.stats.group(jnp.array([[1.0], [2.0], [4.0]]), [1, 0, 1], 2).tolist()
         [[2.0], [5.0]]
     """

@@ -140,7 +140,7 @@ def sketch(g: PyTree, key: Array, *, rank: int) -> Array:
     Returns:
         The sketches, `[B, D]`.
 
-    Example:
+    Examples:
         >>> perex.stats.sketch({"w": jnp.ones((5, 64, 64)), "b": jnp.ones((5, 10))}, jax.random.key(0), rank=8).shape
         (5, 74)
     """

@@ -113,7 +113,7 @@ def moments(g: PyTree, weights: Array | None = None) -> Moments | WeightedMoment
     Returns:
         `Moments`, or with weights, `WeightedMoments`.
 
-    Example:
+    Examples:
         >>> g = jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.stats.moments(g).variance.tolist()
         [1.0, 4.0]

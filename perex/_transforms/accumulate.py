@@ -151,7 +151,7 @@ def accumulate(
     Returns:
         The result of `fn` for all the examples.
 
-    Example:
+    Examples:
         >>> batches = [jnp.array([1.0, 2.0]), jnp.array([6.0])]
         >>> m = perex.accumulate(perex.grad_moments(lambda w, x: (w * x).mean()), 0.0, batches, progress=False)
         >>> int(m.count), float(m.mean)

@@ -91,7 +91,7 @@ def grad_stats(
     Returns:
         A function that gives `(summed, per_example)`, with None for a function that was not given.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> both = perex.grad_stats(loss, summed=perex.stats.sum, per_example=perex.stats.norm)
         >>> [x.tolist() for x in both(jnp.ones(2), jnp.array([[3.0, 4.0], [0.0, 2.0]]))]
@@ -145,7 +145,7 @@ def clipped_sum(
     Returns:
         A function that gives a `ClipReport` and the total. The total is like params, with `ClippedSum` leaves.
 
-    Example:
+    Examples:
         >>> clip = perex.clipped_sum(lambda w, x: (x @ w).mean(), max_norm=2.0)
         >>> report, total = clip(jnp.ones(2), jnp.array([[8.0, 0.0], [0.0, 1.0]]))
         >>> report.norms.tolist(), perex.stats.sum(total).tolist()

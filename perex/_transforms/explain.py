@@ -180,7 +180,7 @@ def explain(
     Returns:
         A function with the arguments of `fun`, which gives the `Explanation`.
 
-    Example:
+    Examples:
         >>> loss = lambda p, ids: jnp.tanh(p["table"][ids] @ p["w"]).sum()
         >>> params = {"table": jnp.ones((1000, 64)), "w": jnp.ones((64, 64))}
         >>> [(row.name, row.form) for row in perex.explain(loss)(params, jnp.zeros((8, 5), int))]

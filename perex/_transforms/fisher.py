@@ -56,7 +56,7 @@ def fisher_diag(
     Returns:
         A function that gives a tree like params.
 
-    Example:
+    Examples:
         >>> fisher = perex.fisher_diag(lambda w, x: x @ w, "gaussian")
         >>> fisher(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 0.0]])).tolist()
         [5.0, 2.0]
@@ -91,7 +91,7 @@ def fisher(
     Returns:
         A function that gives the `Fisher`.
 
-    Example:
+    Examples:
         >>> apply, w, x = lambda w, x: x @ w, jnp.ones((2, 1)), jnp.array([[1.0, 2.0], [3.0, 0.0]])
         >>> perex.fisher(apply, "gaussian")(w, x).mv(w).tolist()
         [[6.0], [3.0]]
@@ -151,7 +151,7 @@ def kfac(
     Returns:
         A function that gives the `Kronecker`.
 
-    Example:
+    Examples:
         >>> apply, w, x = lambda w, x: x @ w, jnp.ones((2, 1)), jnp.array([[1.0, 2.0], [3.0, 0.0]])
         >>> perex.kfac(apply, "gaussian")(w, x).dense().tolist()
         [[5.0, 1.0], [1.0, 2.0]]
@@ -186,7 +186,7 @@ def empirical_kfac(
     Returns:
         A function that gives the `Kronecker`.
 
-    Example:
+    Examples:
         >>> float(perex.empirical_kfac(lambda w, x: (x @ w).mean())(jnp.ones(2), jnp.array([[3.0, 4.0]])).trace())
         25.0
     """
@@ -218,7 +218,7 @@ def ekfac(
     Returns:
         A function that takes `basis=`, the result of `kfac`, and gives a `Kronecker`.
 
-    Example:
+    Examples:
         >>> apply, w, x = lambda w, x: x @ w, jnp.ones((2, 1)), jnp.array([[1.0, 2.0], [3.0, 0.0]])
         >>> basis = perex.kfac(apply, "gaussian")(w, x)
         >>> round(float(perex.ekfac(apply, "gaussian")(w, x, basis=basis).trace()), 3)

@@ -39,12 +39,12 @@ def per_example_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, **o
         microbatch_size (int): How many examples to run at a time. By default perex chooses.
         axis_name (Hashable): A name for the batch axis, for collectives inside `fun`.
         assume_independent (bool): True vouches that the calls which perex cannot see into, such as a Pallas kernel or a
-        callback, keep the examples apart. Mixing that it can see is still refused.
+            callback, keep the examples apart. Mixing that it can see is still refused.
 
     Returns:
         A function with the arguments of `fun`. It gives a tree like params, with leaves `[B, *leaf.shape]`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> perex.per_example_grad(loss)(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 4.0]])).tolist()
         [[1.0, 2.0], [3.0, 4.0]]
@@ -66,7 +66,7 @@ def per_example_value_and_grad(
     Returns:
         A function that gives `(losses[B], grads)`, or with `has_aux`, `((losses, aux), grads)`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> [part.tolist() for part in perex.per_example_value_and_grad(loss)(w, x)]
@@ -93,7 +93,7 @@ def factored_grad(
     Returns:
         A function that gives a tree like params with `Factored` leaves, for `perex.stats` and `perex.optim`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: jnp.tanh(x @ w).mean()
         >>> perex.factored_grad(loss)(jnp.ones((100, 100)), jnp.ones((8, 100)))
         Factored(shape=(8, 100, 100), dtype=float32, form=outer, size=6.4 kB for 320 kB)
@@ -116,7 +116,7 @@ def factored_value_and_grad(
     Returns:
         A function that gives `(losses[B], grads)`, or with `has_aux`, `((losses, aux), grads)`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> losses, grads = perex.factored_value_and_grad(loss)(w, x)
@@ -143,7 +143,7 @@ def per_example_grad_norm(
     Returns:
         A function that gives the norms, `[B]`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> perex.per_example_grad_norm(loss)(jnp.ones(2), jnp.array([[3.0, 4.0], [0.0, 2.0]])).tolist()
         [5.0, 2.0]
@@ -169,7 +169,7 @@ def clipped_grad(
     Returns:
         A function that gives the sum, like params, in float32 or wider.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> perex.clipped_grad(loss, max_norm=2.0)(jnp.ones(2), jnp.array([[8.0, 0.0], [0.0, 1.0]])).tolist()
         [2.0, 1.0]

@@ -89,7 +89,7 @@ def influence(
     Returns:
         The scores as a NumPy array `[Q, N]`, or with `top_k`, `(scores, indices)`, both `[Q, top_k]` and descending.
 
-    Example:
+    Examples:
         >>> loss, data = lambda w, x: (x @ w).mean(), [jnp.eye(2), jnp.array([[2.0, 2.0]])]
         >>> perex.influence(loss, jnp.ones(2), data, jnp.array([[1.0, 3.0]]), progress=False).tolist()
         [[1.0, 3.0, 8.0]]
@@ -145,7 +145,7 @@ def search(queries: ArrayLike, sketches: Any, *, top_k: int) -> tuple[np.ndarray
     Returns:
         `(scores, indices)`, both NumPy arrays `[Q, top_k]`, descending.
 
-    Example:
+    Examples:
         >>> [x.tolist() for x in perex.search(jnp.array([[1.0, 3.0]]), jnp.eye(2), top_k=1)]
         [[[3.0]], [[1]]]
     """

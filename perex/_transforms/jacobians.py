@@ -62,7 +62,7 @@ def jacobian(
     Returns:
         A function that gives, for each output, a tree like params with leaves `[B, *out, *leaf.shape]`.
 
-    Example:
+    Examples:
         >>> perex.jacobian(lambda w, x: x @ w)(jnp.ones((4, 3)), jnp.ones((8, 4))).shape
         (8, 3, 4, 3)
     """
@@ -150,7 +150,7 @@ def ntk(
         A function that gives `[B, B, *out, *out]` for each pair of outputs, or with `trace`, one array `[B, B]`. For
         the kernel between two batches, call it with `other=`, which is the second batch or a tuple of its arguments.
 
-    Example:
+    Examples:
         >>> kernel = perex.ntk(lambda w, x: x @ w, trace=True)
         >>> kernel(jnp.ones((4, 3)), jnp.ones((8, 4)), other=jnp.ones((5, 4))).shape
         (8, 5)

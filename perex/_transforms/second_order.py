@@ -31,7 +31,7 @@ def grad_moments(fun: Function, argnums: Any = 0, has_aux: bool = False, **optio
     Returns:
         A function that gives the `Moments`.
 
-    Example:
+    Examples:
         >>> m = perex.grad_moments(lambda w, x: (w * x).mean())(0.0, jnp.array([1.0, 3.0]))
         >>> float(m.mean), float(m.variance)
         (2.0, 1.0)
@@ -60,7 +60,7 @@ def empirical_fisher_diag(
     Returns:
         A function that gives a tree like params.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.empirical_fisher_diag(loss)(w, x).tolist()
@@ -84,7 +84,7 @@ def grad_gram(fun: Function, argnums: Any = 0, has_aux: bool = False, **options:
     Returns:
         A function that gives the matrix, `[B, B]`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.grad_gram(loss)(w, x).tolist()
@@ -111,7 +111,7 @@ def grad_covariance(
     Returns:
         A function that gives the `Covariance`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> perex.grad_covariance(loss)(w, x).dense().tolist()
@@ -144,7 +144,7 @@ def grad_cross_covariance(
     Returns:
         A function that gives the `CrossCovariance`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: (x @ w).mean()
         >>> w, x = jnp.ones(2), jnp.array([[3.0, 4.0], [1.0, 0.0]])
         >>> float(perex.grad_cross_covariance(loss, lambda w, x: -loss(w, x))(w, x).trace())

@@ -75,7 +75,7 @@ def sparse_value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False
     Returns:
         A function that gives `(loss, grads)`, or with `has_aux`, `((loss, aux), grads)`.
 
-    Example:
+    Examples:
         >>> value, g = perex.sparse_value_and_grad(lambda t, ids: t[ids].sum())(jnp.ones((9, 2)), jnp.array([7]))
         >>> float(value), g.ids.tolist()
         (2.0, [7])
@@ -113,7 +113,7 @@ def sparse_grad(fun: Function, argnums: Any = 0, has_aux: bool = False) -> Funct
     Returns:
         A function that gives a tree like params, with `SparseRows` for each leaf that is read only through lookups.
 
-    Example:
+    Examples:
         >>> g = perex.sparse_grad(lambda table, ids: table[ids].sum())(jnp.ones((1000, 2)), jnp.array([7, 3, 7]))
         >>> g.ids.tolist(), g.rows[:, 0].tolist()
         ([7, 3, 1000], [2.0, 1.0, 0.0])
