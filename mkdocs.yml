@@ -12,6 +12,7 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy]
   palette: {primary: indigo}
 
+extra_css: [wide.css]
 hooks: [docs/hooks.py]
 exclude_docs: "*.py\n__pycache__"
 watch: [perex, README.md, CHANGELOG.md]
