@@ -138,13 +138,13 @@ WORKLOADS = {
     "gpt2": _workload("GPT-2 small, tied, 128 × 128 tokens", GPT2, (128,), 128, 50304),
     "gpt2-long": _workload("the same, 16 × 1,024 tokens", GPT2, (1024,), 16, 50304),
     "vit-b": _workload("ViT-B/16, 128 images of 196 patches", ViTBase, (224, 224, 3), 128),
-    "0.9b": _workload("16 gated layers of 2,048, scanned and rematerialised, 16 × 512", Gated, (512,), 16, 32000),
+    "0.9b": _workload("0.9B gated model, scanned and rematerialised, 16 × 512 tokens", Gated, (512,), 16, 32000),
     "lora": _workload("the same, frozen, with adapters of rank 16", partial(Gated, rank=16), (512,), 16, 32000),
     "wrn": _workload("WRN-16-4 with GroupNorm, 512 images of 32 × 32", WideResNet, (32, 32, 3), 512),
     "wrn-ws": _workload(
         "the same, with standardised weights", partial(WideResNet, standardised=True), (32, 32, 3), 512
     ),
-    "mlp": _workload("1024-4096×4-10, 4,096 examples", MLP, (1024,), 4096),
+    "mlp": _workload("MLP 1024-4096×4-10, 4,096 examples", MLP, (1024,), 4096),
 }
 
 

@@ -167,6 +167,8 @@ class Interpreter:
             if step.primitive is prims.reduce_sum_p and math.prod(nominal(step.inputs[0].shape)) > size:
                 return SUMMED
             if (reader := self.readers.get(v)) and step.primitive.name in self.setting.rules:
+                if size in nominal(v.shape) and reader.primitive is prims.dot_general_p:
+                    return SUMMED  # a bias at one position, whose cotangent is also a factor of the layer's weight
                 return f"`{reader.primitive.name}` at {reader.where()} needs it as an array"
             rule = self.setting.rules.get(step.primitive.name)
             sources = [x for x in step.inputs if x in self.varying and math.prod(x.shape) == size]

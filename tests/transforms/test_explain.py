@@ -27,3 +27,10 @@ def test_explain_names_the_true_cause_and_counts_what_a_mask_costs():
     masked, long = perex.explain(lambda w, x: loss(w * (W > 0), x))(W, X), perex.explain(loss)(W, normal(4, 50, 16))
     assert masked["params"].flops == 2 * 4 * W.size
     assert long["params"].flops == 2 * 4 * (50 + 1) * W.size
+
+
+def test_explain_blames_no_step_for_a_bias():
+    def two_layers(p, x):
+        return jnp.tanh(jnp.tanh(x @ p["w"] + p["b"].reshape(1, -1)) @ p["w"].T).mean()
+
+    assert perex.explain(two_layers)({"w": W, "b": W[0]}, X)["b"].reason == "a vector has no smaller factors"
