@@ -36,6 +36,7 @@ def test_padding_and_an_accelerator():
         check(experts, W, X, integers(4, 4, 5), form="routed")
 
 
+@pytest.mark.on_cpu
 def test_clipping_holds_no_matrix_for_each_example():
     args = jax.ShapeDtypeStruct((16, 256, 512), "f4"), normal(32, 16, 256), integers(16, 32, 16)
     assert memory(perex.clipped_grad(experts, max_norm=1.0, microbatch_size=32), *args) < 2.5 * memory(

@@ -59,6 +59,7 @@ def test_a_branch_that_is_not_taken_touches_no_row():
     close(g.dense(), np.isin(np.arange(30), [4, 8])[:, None] * np.ones(6))
 
 
+@pytest.mark.on_cpu
 def test_weights_are_not_copied_for_each_example():
     params = dict.fromkeys("ab", jax.ShapeDtypeStruct((512, 512), "f4"))
     norms = perex.per_example_grad_norm(routed, keep_batch_dim=False, microbatch_size=64)
