@@ -81,7 +81,7 @@ def test_the_factors_of_a_convolution_and_of_a_weight_used_over_time():
     conv = lambda w, x: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NUMBERS)
     w, x = normal(3, 2, 3, 3), normal(4, 2, 5, 5)
     a = np.moveaxis(lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "SAME"), 1, -1).reshape(-1, 18)
-    g = np.moveaxis(conv(w, x) > 0, 1, -1).reshape(-1, 3).astype("f8")
+    g = np.moveaxis(np.asarray(conv(w, x)) > 0, 1, -1).reshape(-1, 3).astype("f8")
     found = perex.empirical_kfac(lambda w, x: jax.nn.relu(conv(w, x)).sum())(w, x)
     close(found.dense(), np.kron(g.T @ g / 4, a.T @ a / len(a)))
     over_time = lambda w, x: lax.scan(lambda t, u: (t + jnp.sin(u @ w).sum(), None), 0.0, x.swapaxes(0, 1))[0]
