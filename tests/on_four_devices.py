@@ -146,9 +146,10 @@ def test_inside_shard_map(check_vma, expected):
     agree(jax.tree.map(lambda x: x / 4, fisher), expected["the rest"][3])
 
 
+@pytest.mark.parametrize("tx", [perex.optim.lazy(optax.adam(0.1)), perex.optim.lazy_adamw(0.1)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_lazy_step_on_sharded_rows(kind):
-    tx, table = perex.optim.lazy(optax.adam(0.1)), normal(4096, 8)
+def test_a_lazy_step_on_sharded_rows(kind, tx):
+    table = normal(4096, 8)
 
     def step(table, state, ids):
         updates, state = tx.update(perex.sparse_grad(lambda t, i: jnp.sin(t[i]).sum())(table, ids), state, table)
@@ -162,6 +163,28 @@ def test_a_lazy_step_on_sharded_rows(kind):
     agree(got, step(table, tx.init(table), IDS * 60))
     assert got[0].sharding.spec[0] == "data"
     assert "f32[4096,8]" not in program.as_text()
+
+
+def test_a_lookup_that_states_its_sharding_stays_sparse():
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        table = jax.device_put(PARAMS["table"], P("data"))
+        g = jax.jit(perex.sparse_grad(lambda t, i: jnp.sin(t.at[i].get(out_sharding=P())).sum()))(table, IDS[:2])
+    agree(jax.device_get(g).dense(), jax.grad(lambda t: jnp.sin(t[IDS[:2]]).sum())(PARAMS["table"]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sharded_data_set_with_uneven_batches(kind):
+    w, x, model = normal(16, 16) / 4, normal(24, 16), lambda w, x: jnp.tanh(x @ w)
+    mean = lambda w, x: model(w, x).mean()
+
+    def run(w, batches):
+        curvature = perex.accumulate(perex.kfac(model, "gaussian"), w, batches, progress=False)
+        return perex.influence(mean, w, batches, batches[1], curvature=curvature, damping=0.1, progress=False)
+
+    batches = np.split(x, [8, 12])
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        got = run(jax.device_put(w, P()), jax.device_put(batches, P("data")))
+    agree(got, run(w, batches))
 
 
 def test_sparse_grad_inside_shard_map_sums_over_devices_as_grad_does():

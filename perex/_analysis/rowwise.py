@@ -26,7 +26,8 @@ REASONS = {
     "noise": "it draws noise for every row",
 }
 
-_ZERO_FOR_ZEROS = LINEAR | {
+_PLACING = {"reshard", "sharding_constraint", "pvary"}
+_ZERO_FOR_ZEROS = LINEAR | _PLACING | {
     "abs", "neg", "sign", "sqrt", "square", "tanh", "conj", "imag", "max", "min", "ne", "lt", "gt", "or",
     "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "reduce_sum", "reduce_or", "cond",
 }  # fmt: skip
@@ -116,7 +117,7 @@ def _is_row_by_row(step: Step, row_axes: list[list[int]], result_axes: list[int]
     """Each operand with rows must hand all of them to the result."""
     name, lengths = step.primitive.name, sorted(step.outputs[0].shape[axis] for axis in result_axes)
     operands = [(v, axes) for v, axes in zip(step.inputs, row_axes, strict=True) if axes]
-    if name not in ARITHMETIC | LINEAR | _ALONG_AXES | _KEEPING_AXES:
+    if name not in ARITHMETIC | LINEAR | _PLACING | _ALONG_AXES | _KEEPING_AXES:
         return False
     if name == "dot_general" and any(
         set(axes) & set(summed) for axes, summed in zip(row_axes, step.params["dimension_numbers"][0], strict=True)

@@ -19,6 +19,7 @@ from perex._forms.rows import Rows
 from perex._forms.shared import Shared
 from perex._numerics import abs2, widen
 from perex._routines.products import like_factor, product
+from perex._tuning import current
 
 SUMMED = "summed over broadcast axes, so no larger than its factors"
 
@@ -208,6 +209,7 @@ class Term:
         axes = [i for i, n in enumerate(x.shape) if n > 1]
         for axis in axes:
             x = pick(x, axis, self.layout.window[axis])
+        x = _in_plain_layout(x) if shared and len(axes) > 1 else x
         try:
             return self._with_scaled_factor(x, axes, shared)
         except Unfactorable:
@@ -370,3 +372,10 @@ def _places(within: range, values: Sequence[int]) -> range:
     first = within.index(values[0])
     step = within.index(values[1]) - first if len(values) > 1 else 1
     return range(first, first + step * len(values), step)
+
+
+def _in_plain_layout(x: Array) -> Array:
+    """A library's convolution wants its kernel transposed, and XLA would transpose every example's gradient too."""
+    if not current().library_convolutions or current().devices > 1:  # flattening would gather a sharded array
+        return x
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)

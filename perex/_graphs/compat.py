@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 
@@ -58,6 +59,17 @@ def called_jaxpr(step: Any) -> Any:
         for vs in ([*body.invars, *body.outvars], [*step.inputs, *step.outputs])
     )
     return jaxpr if inner == outer else None
+
+
+def is_high_level(step: Any) -> bool:
+    """Whether a step is of the kind that newer versions write in JAX itself, as they do `jnp.searchsorted`."""
+    has_arrays = all(isinstance(v.aval, jax.core.ShapedArray) for v in [*step.inputs, *step.outputs])
+    return step.primitive.name == "call_hi_primitive" and has_arrays
+
+
+def expansion(step: Any) -> Any:
+    """The jaxpr that a high-level step is compiled from."""
+    return jax.make_jaxpr(lambda *xs: step.primitive.to_lojax(*xs, **step.params))(*(v.aval for v in step.inputs))
 
 
 def named_axes(step: Any) -> tuple[Any, ...]:

@@ -6,7 +6,8 @@ import os
 import sysconfig
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -83,8 +84,8 @@ class Step:
         return [frame for frame in frames if not frame.file_name.startswith(_INTERNAL)]
 
     def place(self, source: Any) -> Hashable:
-        """The innermost instruction outside JAX and perex on the call stack of `source`."""
-        return _users_instruction(source)
+        """The innermost expression outside JAX and perex on the call stack of `source`."""
+        return _users_expression(source)
 
     def is_inside(self, function: str) -> bool:
         """Whether the user's code made this step by calling a function of `jax.numpy` by that name."""
@@ -277,12 +278,19 @@ def _is_jaxs_own(body: Any) -> bool:
     """The steps of such a function carry no line of the user's, or from JAX's cache that of its first caller."""
     if _INTERNAL[0] in (body.debug_info.func_src_info or ""):
         return True
-    return bool(body.eqns) and _users_instruction(body.eqns[0].source_info) is None
+    return bool(body.eqns) and _users_expression(body.eqns[0].source_info) is None
 
 
-def _users_instruction(source: Any) -> Hashable:
+def _users_expression(source: Any) -> Hashable:
     frames = zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ()
-    return next((frame for frame in frames if not frame[0].co_filename.startswith(_INTERNAL)), None)
+    own = (_expression(code, offset) for code, offset in frames if not code.co_filename.startswith(_INTERNAL))
+    return next(own, None)
+
+
+@lru_cache(maxsize=4096)
+def _expression(code: CodeType, offset: int) -> Hashable:
+    """Its lines and columns. The offset itself moves when Python specialises a call that has run a few times."""
+    return code, next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:

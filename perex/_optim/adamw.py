@@ -1,7 +1,8 @@
 """AdamW whose rows catch up on the steps that they have missed."""
 
+from collections import OrderedDict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,11 @@ from perex._optim.lazy import lazy
 
 _TICKS = 1024  # of the decay, for each unit of its logarithm
 _LAP = 4096  # steps
+# The states of wrappers that hand on the steps of the optimizer inside as they are, or skip it altogether.
+_HANDING_ON = (
+    optax.MaskedState, optax.ApplyIfFiniteState, optax.MultiStepsState, optax.InjectHyperparamsState,
+    optax.InjectStatefulHyperparamsState,
+)  # fmt: skip
 
 
 class _Reading(NamedTuple):
@@ -163,6 +169,51 @@ def lazy_adamw(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, LazyAdamwState)
+
+
+def _our_states(state: PyTree) -> list[LazyAdamwState]:
+    return list(filter(_is_ours, jax.tree.leaves(state, is_leaf=_is_ours)))
+
+
+def _check_steps_are_final(state: PyTree) -> None:
+    """Missed steps are added as `lazy_adamw` would make them, so nothing may stand between it and the parameters."""
+    if _is_ours(state) or not _our_states(state):
+        return
+    if isinstance(state, optax.PartitionState):
+        parts = list(state.inner_states.values())
+    elif isinstance(state, _HANDING_ON):
+        parts = list(state)
+    elif type(state) in (tuple, list, dict, OrderedDict):  # that of a chain
+        parts = list(state.values() if isinstance(state, dict) else state)
+        for place, part in enumerate(parts):
+            if not all(_is_masked_in(later, ours) for ours in _our_states(part) for later in parts[place + 1 :]):
+                _refuse("another transformation follows it in a chain")
+    else:
+        _refuse(f"it is inside a {type(state).__name__}")
+    for part in parts:
+        _check_steps_are_final(part)
+
+
+def _is_masked_in(later: PyTree, ours: LazyAdamwState) -> bool:
+    """Whether `later` is the state of an `optax.masked` that shows itself to leave our parameters out."""
+    if not isinstance(later, optax.MaskedState):
+        return False
+    leaves = jax.tree.leaves_with_path(later, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    left_out = [path_keys(path) for path, x in leaves if isinstance(x, optax.MaskedNode)]
+    trained = (path_keys(path) for path, _ in jax.tree.leaves_with_path(ours.settled_at))
+    return all(any(path[-len(name) :] == name for path in left_out) for name in trained)
+
+
+def _refuse(why: str) -> NoReturn:
+    raise ValueError(
+        f"settle cannot tell which steps the rows of lazy_adamw have missed, because {why}, which may change them. "
+        "Put lazy_adamw last, give it any schedule as its learning_rate, and use optax.multi_transform for other "
+        "parameters. Pass settle the optimizer's state alone."
+    )
+
+
 def settle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
     """Takes every row through the steps of `lazy_adamw` that it has missed.
 
@@ -173,7 +224,7 @@ def settle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptStat
 
     Args:
         params: The stored parameters.
-        state: The optimizer's state, also from within a `chain` or a `multi_transform`.
+        state: The optimizer's state, also that of a `multi_transform`, or of a `chain` that ends in `lazy_adamw`.
 
     Returns:
         The true parameters, and the state that goes with them. To go on training from the one, use the other too.
@@ -186,21 +237,20 @@ def settle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptStat
         [[0.5], [0.5]]
     """
 
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, LazyAdamwState)
-
     def by_path(tree: PyTree) -> dict[tuple[str, ...], Array]:
         return {path_keys(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
     stored, owed = by_path(params), dict[tuple[str, ...], Array]()
-    ours = list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
+    ours = _our_states(state)
     if not ours or any(not by_path(node.settled_at).keys() <= stored.keys() for node in ours):
         raise ValueError(
             "settle takes the parameters that perex.optim.lazy_adamw trains, and a state that holds its own."
         )
 
+    _check_steps_are_final(state)
+
     def of_state(node: Any) -> Any:
-        if not is_ours(node):
+        if not _is_ours(node):
             return node
         # `nnx.Optimizer` wraps each array, so the trees are matched by their paths.
         (options,), (clock,) = map(jax.tree.leaves, (node.options, node.clock))
@@ -218,5 +268,5 @@ def settle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptStat
     def of_param(path: Any, x: Array) -> Array:
         return (x + owed[path_keys(path)]).astype(x.dtype) if path_keys(path) in owed else x
 
-    state = jax.tree.map(of_state, state, is_leaf=is_ours)
+    state = jax.tree.map(of_state, state, is_leaf=_is_ours)
     return jax.tree.map_with_path(of_param, params), state

@@ -60,10 +60,12 @@ def kfac(
     @jax.jit
     def step(updates: PyTree, state: Any, curvature: Kronecker | None) -> tuple[PyTree, KfacState]:
         average = state.average
-        if curvature is not None:
-            # Eigenvalues in another basis cannot be averaged. They replace the old ones.
-            average = curvature if curvature.bases else average.decayed(decay).merge(curvature)
-        is_due = state.count % invert_every == 0
+        if curvature is not None and curvature.bases:
+            # Eigenvalues in another basis cannot be averaged. They replace the old ones, unless they are of no example.
+            average = optax.tree.where(curvature.count > 0, curvature, average)
+        elif curvature is not None:
+            average = average.decayed(decay).merge(curvature)
+        is_due = (state.count % invert_every == 0) | (state.diagonalised.count == 0)
         inverse = jax.lax.cond(is_due, Kronecker.diagonalised, lambda _: state.diagonalised, average)
         solved = inverse.solve(updates, damping(state.count) if callable(damping) else damping)
         arrays = [x.astype(g.dtype) for x, g in zip(jax.tree.leaves(solved), jax.tree.leaves(updates), strict=True)]

@@ -73,7 +73,7 @@ def unary_rule(*primitives: Primitive | str) -> Callable[[Edit], Edit]:
     return register
 
 
-unary_rule(prims.copy_p, prims.name_p, prims.sharding_constraint_p)(lambda term, _: term)
+unary_rule(prims.copy_p, prims.name_p, prims.sharding_constraint_p, "reshard")(lambda term, _: term)
 unary_rule(prims.neg_p)(lambda term, _: term.times(-1, shared=True))
 unary_rule(prims.conj_p)(lambda term, _: term.conj())
 unary_rule(prims.transpose_p)(lambda term, step: term.transpose(step.params["permutation"]))

@@ -17,6 +17,7 @@ from perex._calling.modules import is_module
 from perex._chunks import add
 from perex._curvature.kronecker import Kronecker
 from perex._forms.sparse_rows import is_sparse
+from perex._mesh import with_automatic_axes
 from perex._numerics import PyTree, is_key
 from perex._stats.signs import PROJECTION_KEY
 
@@ -36,7 +37,7 @@ def as_arguments(batch: Any) -> tuple[Any, ...]:
 
 def _even_batches(batches: Iterable[Any], pads: bool) -> Iterator[tuple[tuple[Any, ...], int, int]]:
     """If it `pads`, gives every batch the size of the first. Yields it, its size, and how many are real."""
-    size = 0
+    size, first = 0, dict[str, Any]()
     for batch in batches:
         args = as_arguments(batch)
         arguments = Arguments((0.0, *args), {}, 0)
@@ -44,12 +45,25 @@ def _even_batches(batches: Iterable[Any], pads: bool) -> Iterator[tuple[tuple[An
         for slot in arguments.slots:
             slot.is_key = looks_like_key(slot.value) and (is_key(slot.value) or np.shape(slot.value) not in lengths)
         count = mark_batch(arguments, list(range(1, len(args) + 1)))
-        size = (size if pads else 0) or count
+        batched = [slot for slot in arguments.slots if slot.batched]
+        if not (pads and size):
+            size, first = count, {slot.name: _sharding(slot.value) for slot in batched}
         for start in range(0, count, size or 1):
             real = min(size, count - start)
             rows = np.minimum(np.arange(start, start + size), count - 1)
-            picked = {slot: slot.value[rows] for slot in arguments.slots if slot.batched and count != size}
+            picked = {slot: _picked(slot.value, rows, first.get(slot.name)) for slot in batched if count != size}
             yield arguments.rebuild(picked)[0][1:], size, real
+
+
+def _sharding(x: Any) -> jax.sharding.Sharding | None:
+    """How `x` is spread over several devices, if it is."""
+    is_spread = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and len(x.sharding.device_set) > 1
+    return x.sharding if is_spread else None
+
+
+def _picked(x: Any, rows: np.ndarray, sharding: jax.sharding.Sharding | None) -> Any:
+    found = with_automatic_axes(lambda whole: whole[rows])(x)
+    return found if sharding is None else jax.device_put(found, sharding)
 
 
 def _folded(key: Any, number: int) -> Any:

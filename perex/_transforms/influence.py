@@ -1,6 +1,7 @@
 """Finds the training examples behind a prediction."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ from perex._calling.modules import is_module
 from perex._calling.transform import Engine
 from perex._curvature.queries import preconditioned
 from perex._forms.factored import Factored
-from perex._numerics import PyTree, check_count, check_number
+from perex._mesh import with_automatic_axes
+from perex._numerics import PyTree, check_count, check_number, widen
 from perex._routines.products import exact_einsum
 from perex._stats.gram import gram_of_leaves
 from perex._stats.trees import flatten, total
@@ -105,7 +107,7 @@ def influence(
         vectors = flatten(gradients)[0]
     else:
         check_number("damping", damping, positive=True)
-        vectors = preconditioned(gradients, curvature, float(damping))
+        vectors = with_automatic_axes(partial(preconditioned, damping=float(damping)))(gradients, curvature)
     engine = Engine(how, Job(OfTree(_scores)))
     # Keywords that are not arrays may decide shapes or branches, so they stay outside `jit`.
     traced = {name: x for name, x in kwargs.items() if _holds_only_arrays(x)}
@@ -149,7 +151,7 @@ def search(queries: ArrayLike, sketches: Any, *, top_k: int) -> tuple[np.ndarray
         >>> [x.tolist() for x in perex.search(jnp.array([[1.0, 3.0]]), jnp.eye(2), top_k=1)]
         [[[3.0]], [[1]]]
     """
-    queries = jnp.asarray(queries)
+    queries = widen(jnp.asarray(queries))
     check_count("top_k", top_k)
     if queries.ndim != 2 or np.ndim(sketches) != 2 or not len(sketches) or sketches.shape[1] != queries.shape[1]:
         raise ValueError(
@@ -157,4 +159,5 @@ def search(queries: ArrayLike, sketches: Any, *, top_k: int) -> tuple[np.ndarray
         )
     step = max(_CHUNK_ENTRIES // max(queries.shape), 1)
     chunks = (np.asarray(sketches[start : start + step]) for start in range(0, len(sketches), step))
-    return _best((np.asarray(exact_einsum("qd,nd->qn", queries, chunk)) for chunk in chunks), int(top_k))
+    scores = (exact_einsum("qd,nd->qn", queries, widen(jnp.asarray(chunk))) for chunk in chunks)
+    return _best(map(np.asarray, scores), int(top_k))

@@ -1,5 +1,7 @@
 """Small losses that the proof of independence must refuse, for the true cause, and others that it must accept."""
 
+from types import FunctionType
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -298,3 +300,28 @@ def test_what_perex_cannot_see_into_needs_the_users_word(sin, name):
 def test_outputs_must_be_each_examples_own(apply):
     with pytest.raises(ValueError, match=r"size of the batch|mixes examples"):
         perex.jacobian(apply)(P, X)
+
+
+def test_a_line_is_the_same_after_python_has_specialised_it():
+    def of_several_terms(p, x, y):
+        return sum([losses(p, x, y), logits(p, x).sum(1)]).mean()
+
+    for earlier_calls in range(8):  # Python 3.11 specialises at the eighth call
+        fresh = FunctionType(of_several_terms.__code__.replace(), globals())
+        for _ in range(earlier_calls):
+            fresh(P, X, Y)
+        assert jax.eval_shape(perex.per_example_grad_norm(fresh), P, X, Y).shape == (7,)
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda h: h * jnp.searchsorted(jnp.sort(h[0]), h),
+        lambda h: h * jnp.searchsorted(h[:, 0], h),
+        lambda h: jnp.where(jnp.isnan(jnp.log(h).sum()) & True, h, 2 * h),
+        lambda h: jnp.where(jnp.isnan(jnp.log(h.sum())) & (h > 0).any(), h.sum(), 0.0),
+    ],
+)
+def test_searches_and_tests_for_nan_hide_no_mixing(mixing):
+    with pytest.raises(ValueError, match="example"):
+        perex.per_example_grad(lambda p, x: mixing(logits(p, x)).mean())(P, X)

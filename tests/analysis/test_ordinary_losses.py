@@ -451,6 +451,18 @@ LOSSES |= {
     "diffrax, fixed steps": lambda: neural_ode(diffrax.Heun(), saveat=diffrax.SaveAt(ts=jnp.array([0.5, 1.0]))),
     "diffrax, adaptive": lambda: neural_ode(diffrax.Tsit5(), stepsize_controller=diffrax.PIDController(1e-2, 1e-2)),
     "diffrax, backsolve": lambda: neural_ode(diffrax.Heun(), adjoint=diffrax.BacksolveAdjoint()),
+    "a spline": lambda: solved(lambda w, y: jnp.interp(y @ w, jnp.linspace(-3, 3, 5), w[0, :5])),
+    "a batch of matrix exponentials": lambda: (
+        lambda p, x: jax.scipy.linalg.expm((x @ p["w"]).reshape(-1, 2, 4)[..., :2]).mean(),
+        LM,
+        X,
+    ),
+    "ranking": lambda: (lambda p, x: optax.losses.ranking_softmax_loss(x @ p["w"], x**2), LM, X),
+    "ranking of padded lists": lambda: (
+        lambda p, x: optax.losses.ranking_softmax_loss(x @ p["w"], x**2, where=x > -1),
+        LM,
+        X,
+    ),
     "odeint": lambda: solved(
         lambda w, y: odeint(lambda y, t, w: jnp.tanh(y @ w), y, jnp.arange(2.0), w, rtol=1e-6, atol=1e-6)
     ),

@@ -1,5 +1,7 @@
 """KFAC and EKFAC: where theory makes them exact, their factors, and the `Kronecker` that holds them."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,6 +185,16 @@ def test_the_optimizer_averages_and_inverts_now_and_then():
         steps.append(step)
     close(steps[:2], [first.solve(P, 0.1)] * 2)
     close(steps[2], np.linalg.solve((first.dense() + 2 * second.dense()) / 3 + 0.1 * np.eye(64), flat(P)))
+
+
+def test_the_optimizer_passes_over_a_batch_of_no_examples():
+    basis, nobody = perex.kfac(linear, "gaussian")(P, X), np.zeros(len(X), bool)
+    for transform in (perex.kfac(linear, "gaussian"), partial(perex.ekfac(linear, "gaussian"), basis=basis)):
+        empty, full, tx = transform(P, X, example_mask=nobody), transform(P, X), perex.optim.kfac(0.1, invert_every=2)
+        _, state = tx.update(P, tx.init(P), curvature=empty)
+        for curvature in (full, empty):
+            step, state = tx.update(P, state, curvature=curvature)
+            close(step, full.solve(P, 0.1))
 
 
 def test_the_optimizer_with_nnx():

@@ -99,3 +99,42 @@ def test_settling_an_nnx_model():
     optimizer.update(model, perex.sparse_grad(lambda m: loss(m.embedding[...], ids))(model))
     got, _ = perex.optim.settle(nnx.state(model), optimizer.opt_state)
     close(got["embedding"][...], perex.optim.settle(*step_with(tx)(table, state, ids))[0])
+
+
+ADAMW, TABLES = perex.optim.lazy_adamw(0.1, weight_decay=1.0), {"table": True, "w": False}
+OTHERS = {"table": False, "w": True}
+
+
+def settled_after_a_step(tx):
+    params = {"table": TABLE, "w": jnp.ones(3)}
+    grads = perex.sparse_grad(lambda p: loss(p["table"], BATCHES[0]))(params)
+    updates, state = tx.update(grads, tx.init(params), params)
+    return perex.optim.settle(optax.apply_updates(params, updates), state)[0]["table"]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(optax.clip_by_global_norm(1e3), ADAMW),
+        optax.multi_transform({True: ADAMW, False: optax.sgd(0.1)}, TABLES),
+        optax.chain(optax.masked(ADAMW, TABLES), optax.masked(optax.adam(0.1), OTHERS)),
+        optax.inject_hyperparams(perex.optim.lazy_adamw)(0.1, weight_decay=1.0),
+    ],
+)
+def test_settling_through_wrappers_that_leave_the_steps_alone(tx):
+    close(settled_after_a_step(perex.optim.lazy(tx)), settled_after_a_step(ADAMW))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(ADAMW, optax.scale(0.1)),
+        optax.named_chain(("z", ADAMW), ("a", optax.scale_by_schedule(lambda _: 0.1))),
+        optax.chain(optax.chain(optax.identity(), ADAMW), optax.masked(optax.trace(0.9), TABLES)),
+        optax.contrib.schedule_free(ADAMW, 0.1),
+    ],
+)
+def test_settling_is_refused_if_the_steps_may_be_changed(tx):
+    params = {"table": TABLE, "w": jnp.ones(3)}
+    with pytest.raises(ValueError, match="Put lazy_adamw last"):
+        perex.optim.settle(params, tx.init(params))

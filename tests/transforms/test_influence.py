@@ -57,3 +57,10 @@ def test_a_module_with_keywords_and_a_progress_bar(capsys):
     assert "batch" in capsys.readouterr().err
     with pytest.raises(ValueError, match="together"):
         perex.influence(loss, model, [x], x, damping=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float16", jnp.bfloat16])
+def test_a_search_of_narrow_sketches_neither_overflows_nor_rounds(dtype):
+    sketches = np.repeat([[101], [1], [99]], 9, axis=1).astype(dtype)
+    scores, indices = perex.search(sketches[:1], sketches, top_k=3)
+    assert (scores.tolist(), indices.tolist()) == ([[9 * 101 * 101, 9 * 101 * 99, 9 * 101]], [[0, 2, 1]])

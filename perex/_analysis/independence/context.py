@@ -35,6 +35,7 @@ class Context:
     step_budget: float = math.inf  # for the steps of unrolled loops
     record: Record = field(default_factory=Record)
     graphs: dict[Hashable, tuple[Any, Graph]] = field(default_factory=dict)
+    expansions: dict[Step, Any] = field(default_factory=dict)  # the jaxprs of high-level steps
     fault: Fault | None = None  # one that holds whatever the function returns
     outer_site: Any = None  # inside a function that JAX has cached, the line that called it this time
     _occurrences: dict[tuple[Hashable, Step], int] = field(default_factory=dict)
@@ -67,6 +68,13 @@ class Context:
         if not is_of_batch and any(value in numbers for numbers in alone):
             return 1.0
         return ratio if ratio != 1 else math.nan
+
+    def note_branches(self, step: Step) -> None:
+        """`vmap` compares a `cond`'s index with each branch's number, but `jnp.vectorize` maps over no batch of one."""
+        key = self.site(step), "eq", 1
+        if (key, step) not in self._occurrences:
+            self._occurrences[key, step] = len(self.record.numbers[key])
+            self.record.numbers[key] += [{number} for number in range(len(step.params["branches"]))]
 
     def own_shape(self, fact: Fact) -> list[int]:
         """The lengths of the axes of one example's part."""

@@ -27,7 +27,7 @@ from perex._analysis.independence.facts import (
 from perex._analysis.independence.rules import ENTRYWISE, POOLED_BY_EQUINOX, RULES, by_axes, stacked, without_rule
 from perex._analysis.independence.tables import TooLarge, aligned, compressed, folded, is_symmetric
 from perex._analysis.independence.units import PASSING
-from perex._graphs.compat import called_jaxpr, named_axes, scan_counts
+from perex._graphs.compat import called_jaxpr, expansion, is_high_level, named_axes, scan_counts
 from perex._graphs.graph import KNOWN, Graph, Step, Value, inline
 
 _MOST_ROUNDS = 64  # a fact can only change a few times, so this is for safety alone
@@ -85,7 +85,7 @@ def _results(context: Context, step: Step, operands: list[Any]) -> list[Any]:
     if name in _WITH_BODIES or name in _ON_REFS:
         with _inside(context, step):
             return (_WITH_BODIES.get(name) or _on_ref)(context, step, operands)
-    if name not in RULES and (jaxpr := called_jaxpr(step)) is not None:
+    if name not in RULES and (jaxpr := _body_of_call(context, step)) is not None:
         with _inside(context, step):
             return _call(context, step, jaxpr, operands)
     operands = [x.fact if isinstance(x, Cell) else x for x in operands]
@@ -100,6 +100,15 @@ def _results(context: Context, step: Step, operands: list[Any]) -> list[Any]:
     return witness.noted(
         context, step, operands, [_with_root(step, v, x, operands) for v, x in zip(step.outputs, results, strict=True)]
     )
+
+
+def _body_of_call(context: Context, step: Step) -> Any:
+    jaxpr = called_jaxpr(step)
+    if jaxpr is not None or not is_high_level(step):
+        return jaxpr
+    if step not in context.expansions:
+        context.expansions[step] = expansion(step)
+    return context.expansions[step]
 
 
 @contextlib.contextmanager
@@ -129,13 +138,14 @@ def _with_root(step: Step, output: Value, result: Fact, operands: Sequence[Fact]
 
 def _call(context: Context, step: Step, jaxpr: Any, operands: list[Any]) -> list[Any]:
     results = follow(context, graph_of(context, jaxpr, step.site), operands)
-    if not step.primitive.name.startswith("custom_"):
+    if not (step.primitive.name.startswith("custom_") or step in context.expansions):
         return results
     # A custom derivative need not be that of the steps, which may stop their own gradient.
     if any(isinstance(x, Fact) and x.has_gradient for x in operands):
         is_inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.outputs]
         results = [replace(x, has_gradient=flag) for x, flag in zip(results, is_inexact, strict=True)]
-    fault = _in_backward_rule(context, step, operands, results) if step.primitive.name == "custom_vjp_call" else None
+    has_backward_rule = step.primitive.name == "custom_vjp_call" or step in context.expansions
+    fault = _in_backward_rule(context, step, operands, results) if has_backward_rule else None
     return [faulty(x.shape, fault) for x in results] if fault else results
 
 
@@ -224,6 +234,7 @@ def _either(context: Context, step: Step, which: Fact, cases: Sequence[Fact]) ->
 
 
 def _cond(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
+    context.note_branches(step)
     graphs = [graph_of(context, branch) for branch in step.params["branches"]]
     if operands[0].tag.item() == POOLED_BY_EQUINOX:  # `error_if` raises from a callback, so that branch never returns
         graphs = [graph for graph in graphs if {x.primitive.name for x in graph.steps} != {"pure_callback"}] or graphs

@@ -35,6 +35,8 @@ def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
         value = evaluate(step, [x.constant for x in operands])
         if value is not None:
             return constant(shape, value[()])
+    if (test := pooled.nan_test(step, operands)) is not None:
+        return test
     result = combined(context, step, name, [with_growth(context, step, i, x) for i, x in enumerate(operands)])
     if result.fault:
         return _with_offset(name, operands, _with_any(name, operands, result))

@@ -50,7 +50,7 @@ class Pool(NamedTuple):
     parts: np.ndarray  # [B]: the sum of the tags that each example put in
     step: Step
     identity: int
-    stage: Literal["sum", "reciprocal", "comparison", "function"] = "sum"
+    stage: Literal["sum", "reciprocal", "comparison", "is NaN", "function"] = "sum"
     ragged: bool = False  # whether its entries are sums over different examples
 
 

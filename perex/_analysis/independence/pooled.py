@@ -86,6 +86,18 @@ def combined(context: Context, step: Step, name: str, operands: Sequence[Fact], 
     return _function(step, name, operands, pools)
 
 
+def nan_test(step: Step, operands: Sequence[Fact]) -> Fact | None:
+    """The fact of `isnan(total)`, or of that `&` any other flag, which matters only if the total is NaN already."""
+    if step.primitive.name == "and":
+        return next((x for x in operands if x.pool and x.pool.stage == "is NaN"), None)
+    total = operands[0]
+    if step.primitive.name != "ne" or step.inputs[0] is not step.inputs[1] or not total.pool or total.size > 1:
+        return None
+    if total.pool.stage != "sum" or not total.has_gradient:
+        return None
+    return replace(total, pool=total.pool._replace(stage="is NaN"), has_gradient=False)
+
+
 def _pool_of(fact: Fact) -> Pool:
     return cast(Pool, fact.pool)
 
