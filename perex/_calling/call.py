@@ -1,8 +1,8 @@
 """One call of a transformed function: its options, and its arguments sorted out."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,15 @@ class Convention:
     microbatch_size: int | None = None
     axis_name: Any = None
     assume_independent: bool = False
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
+            common = ", ".join(Options.__annotations__)
+            raise TypeError(
+                f"This transform has no option {unknown[0]}. The common options are {common}. Give example_mask= and "
+                "your function's own keywords to the function that the transform returns."
+            )
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if not callable(self.fun):

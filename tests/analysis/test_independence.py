@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 import perex
+from perex._analysis.independence.rules import RULES
 from tests.reference import close, integers, loop, normal
 
 P, X, Y = {"w": normal(8, 6) / 2, "b": normal(6)}, normal(7, 8), integers(6, 7)
@@ -86,6 +87,8 @@ MIXING = {
     "spectrum": lambda p, x, y: loss(p, jnp.fft.fft2(x).real, y),
     "dice": lambda p, x, y: (nn.sigmoid(logits(p, x)) * y[:, None]).sum() / (nn.sigmoid(logits(p, x)).sum() + y.sum()),
     "correlations": lambda p, x, y: ((logits(p, x).T @ logits(p, x)) ** 2).sum(),
+    "nuclear norm": lambda p, x, y: jnp.linalg.norm(jnp.tile(logits(p, x), 2), "nuc"),
+    "orthogonalised": lambda p, x, y: jnp.sin(jnp.linalg.qr(jnp.tile(logits(p, x), 2))[1]).sum(),
     "partners": lambda p, x, y: loss(p, x + x[y], y),
     "recurrent": lambda p, x, y: jax.lax.scan(lambda c, v: (c / 2 + v, c * v), 0.0, losses(p, x, y))[1].sum(),
     "in a scan": lambda p, x, y: loss(p, jax.lax.scan(lambda h, _: (h - h.mean(0), None), x, length=2)[0], y),
@@ -325,3 +328,18 @@ def test_a_line_is_the_same_after_python_has_specialised_it():
 def test_searches_and_tests_for_nan_hide_no_mixing(mixing):
     with pytest.raises(ValueError, match="example"):
         perex.per_example_grad(lambda p, x: mixing(logits(p, x)).mean())(P, X)
+
+
+def test_a_step_without_a_rule_is_not_mapped_over_the_rows_of_its_matrix(monkeypatch):
+    monkeypatch.delitem(RULES, "svd")
+    of_each = lambda p, x: jnp.linalg.svdvals(logits(p, x).reshape(-1, 2, 3)).sum()
+    close(perex.per_example_grad(of_each)(P, X), loop(of_each, P, X))
+    with pytest.raises(ValueError, match="cannot see whether `svd`"):
+        perex.per_example_grad(lambda p, x: jnp.linalg.svdvals(logits(p, x)).sum())(P, X[:4])
+
+
+def test_an_array_as_long_as_the_batch_may_fit_another_axis_by_chance():
+    ramp = lambda length: lambda p, x: jnp.sin(logits(p, x) * p["b"] + p["b"][jnp.arange(length(x))]).mean()
+    close(perex.per_example_grad(ramp(lambda x: 6))(P, X[:6]), loop(ramp(lambda x: 6), P, X[:6]))
+    with pytest.raises(ValueError, match="size of the batch"):
+        perex.per_example_grad(ramp(len))(P, X[:6])

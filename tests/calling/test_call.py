@@ -318,3 +318,8 @@ def test_check_grads_catches_a_wrong_rule():
 def test_import_leaves_optional_packages_alone():
     code = "import perex, sys; assert not {'flax', 'matplotlib'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(TypeError, match=r"no option microbatch\. .* microbatch_size"):
+        perex.clipped_grad(jnp.sum, max_norm=1.0, microbatch=2)

@@ -23,6 +23,8 @@ class Record:
     arithmetic: dict[Site, Step] = field(default_factory=dict)  # where examples' own values are computed
     entries: dict[Site, int] = field(default_factory=dict)  # the most that one example has in a result
     squeezed: dict[Site, tuple[int, Step]] = field(default_factory=dict)  # how many axes `squeeze` drops
+    # The lengths of an example's own axes along which a shared operand differs.
+    patterns: dict[Site, set[int]] = field(default_factory=lambda: collections.defaultdict(set))
     layouts: set[Hashable] = field(default_factory=set)  # how steps pair and reduce an example's own axes
 
 

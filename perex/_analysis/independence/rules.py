@@ -380,6 +380,11 @@ def _bitcast(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fac
     )
 
 
+@rule("svd", "qr", "geqrf", "lu", "cholesky", "eigh", "eig", "schur", "hessenberg", "tridiagonal")
+def _factorisation(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
+    return _each_output(context, step, operands, [_except(len(operands[0].shape), _last(2, step))])
+
+
 @rule("triangular_solve")
 def _triangular_solve(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
     rank = len(operands[1].shape)
@@ -414,7 +419,10 @@ def without_rule(context: Context, step: Step, operands: Sequence[Fact]) -> list
 
 
 def _mapped_axes(step: Step, count: int) -> int:
-    """`count` if mapping the primitive over so many leading axes gives this very step, as for linear algebra."""
+    """`count` if the step is valid without so many leading axes, and mapping it over them gives this very step.
+
+    That holds for a batch of matrices in linear algebra. It does not if the examples are the rows of one matrix.
+    """
     lead = step.outputs[0].shape[:count]
     if step.eqn.effects or any(v.shape[:count] != lead for v in [*step.inputs, *step.outputs] if v.shape):
         return 0
@@ -422,10 +430,12 @@ def _mapped_axes(step: Step, count: int) -> int:
     for _ in range(count):
         fun = jax.vmap(fun, [0 if v.shape else None for v in step.inputs])
     try:
+        of_one = jax.eval_shape(step.bind, [jax.ShapeDtypeStruct(v.shape[count:], v.aval.dtype) for v in step.inputs])
         eqns = jax.make_jaxpr(fun)(*(v.aval for v in step.inputs)).eqns
     except Exception:  # any failure shows that the step is not of this kind
         return 0
-    return count if [(eqn.primitive, eqn.params) for eqn in eqns] == [(step.primitive, step.params)] else 0
+    is_same = [(eqn.primitive, eqn.params) for eqn in eqns] == [(step.primitive, step.params)]
+    return count if is_same and [x.shape for x in of_one] == [v.shape[count:] for v in step.outputs] else 0
 
 
 def _assumed(context: Context, step: Step, operands: Sequence[Fact], several: Fact, output: int) -> Fact:

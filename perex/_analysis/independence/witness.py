@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 
-from perex._analysis.independence.context import Context, Record
+from perex._analysis.independence.context import Context, Record, Site
 from perex._analysis.independence.facts import Fact, Fault, faulty
 from perex._analysis.independence.rules import ENTRYWISE
 from perex._analysis.independence.units import PASSING
@@ -43,7 +43,19 @@ def noted(context: Context, step: Step, operands: Sequence[Fact], results: list[
         alone = context.alone.entries.get(site) if context.alone and context.axis_name is None else None
         if alone and entries >= context.examples * alone and results[0].owner_axes:
             return [faulty(results[0].shape, Fault("pairs", step))]
+        if _lies_along_another_axis(context, site, operands, results[0]):
+            return [faulty(results[0].shape, Fault("size", step))]
     return results
+
+
+def _lies_along_another_axis(context: Context, site: Site, operands: Sequence[Fact], result: Fact) -> bool:
+    """Whether an array such as `arange(B)` fits an example's own axis by chance. Alone, it would be broadcast."""
+    axes = {axis for x in operands if x.is_shared for axis in (*x.varies, *x.table_axes)} - set(result.owner_axes)
+    lengths = {result.shape[axis] for axis in axes}
+    context.record.patterns[site] |= lengths
+    if context.alone is None or not result.owner_axes or site not in context.alone.entries:
+        return False
+    return context.examples in lengths and context.examples not in context.alone.patterns[site]
 
 
 def _layout(context: Context, step: Step, operands: Sequence[Fact], result: Fact) -> Hashable:
