@@ -14,9 +14,9 @@ from jax import Array
 from perex._mesh import StandIn
 from perex._numerics import leading
 
-# How the loss of a batch is made of the examples' own: as a multiple of their sum, as a sum over a count of tokens, or
-# as a function of such a number.
-Pooling = Literal["sum", "count", "function"]
+# How the loss of a batch is made of the examples' own: as a multiple of their sum, as a sum over a count of tokens, as
+# a function of such a number, or as a sum beside a shared term that the batch weighs otherwise than one example does.
+Pooling = Literal["sum", "count", "function", "lopsided"]
 
 # The signs of the first zeros of a masked example. Arithmetic does not give zeros these signs.
 _SIGNS = np.array([int(bit) for bit in f"{0x9E3779B9:032b}"], bool)

@@ -260,21 +260,21 @@ def inline(jaxpr: Any, *, constants_as_inputs: bool = False, rules_too: bool = F
                     inputs = _behind_barrier(graph, eqn, inputs)
                 inner, inner_consts = opened(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
                 held = [Value(v.aval, c) for v, c in zip(inner.constvars, inner_consts, strict=True)]
-                outputs = visit(inner, held + inputs, here if _is_jaxs_own(inner) else site)
+                outputs = visit(inner, held + inputs, here if is_jaxs_own(inner) else site)
             else:
                 outputs = [Value(v.aval) for v in eqn.outvars]
                 graph.steps.append(Step(eqn.primitive, eqn.params, inputs, outputs, eqn, here))
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [value_of(v) for v in body.outvars]
 
-    graph.outputs = visit(body, constants + graph.inputs, called_at if called_at and _is_jaxs_own(body) else None)
+    graph.outputs = visit(body, constants + graph.inputs, called_at if called_at and is_jaxs_own(body) else None)
     if constants_as_inputs:
         graph.inputs = constants + graph.inputs
     graph.steps = needed(graph.steps, graph.outputs)
     return graph
 
 
-def _is_jaxs_own(body: Any) -> bool:
+def is_jaxs_own(body: Any) -> bool:
     """The steps of such a function carry no line of the user's, or from JAX's cache that of its first caller."""
     if _INTERNAL[0] in (body.debug_info.func_src_info or ""):
         return True

@@ -74,6 +74,15 @@ def _shapes(types: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Shape]:
     return {path: x.shape for path, x in types.items()}
 
 
+def refuse_unused(extra: dict[str, Any], *names: str) -> None:
+    """Optax ignores a keyword that no optimizer takes, and a mask that is ignored would let padding count."""
+    for name in extra.keys() & names:
+        raise TypeError(
+            f"This optimizer's update takes no {name}=. Give example_mask= to the transform that makes the gradients, "
+            "and scale an example's loss to weigh it."
+        )
+
+
 def sources(updates: PyTree) -> set[Source]:
     """What is known of the losses that the gradients are of."""
     return set(map(source_of, jax.tree.leaves(updates, is_leaf=is_stand_in)))

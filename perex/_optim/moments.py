@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from perex._numerics import PyTree, abs2, wide_dtype
-from perex._optim.common import Shapes, in_own_dtype, rank_record, sources
+from perex._optim.common import Shapes, in_own_dtype, rank_record, refuse_unused, sources
 from perex._stats.weighted import moments
 
 _NEEDS_WEIGHTS = {
@@ -17,6 +17,9 @@ _NEEDS_WEIGHTS = {
     "weights=mask.sum(1)). Or divide each example's sum by a number that you compute before the call.",
     "function": "The loss is a function of a sum over the examples, such as a root, so the mean of their gradients is "
     "not the gradient of the batch. Return the sum or mean itself, or pass weights= to say what each example counts.",
+    "lopsided": "The loss has a term that all examples share, such as a weight penalty, and it counts for more in a "
+    "batch of one than in this batch, or for less. So the mean of the examples' gradients is not the gradient of the "
+    "batch. Add that term to the mean of the examples' losses, with a factor that is not taken from the batch's size.",
 }
 
 
@@ -72,6 +75,7 @@ def with_moments(tx: optax.GradientTransformation, *, decay: float = 0.99) -> op
         updates: PyTree, state: WithMomentsState, params: PyTree = None, *, weights: Array | None = None, **extra: Any
     ) -> tuple[PyTree, WithMomentsState]:
         shapes.check(updates, state.rank, params)
+        refuse_unused(extra, "example_mask")
         if weights is None and (poolings := {source.pooling for source in sources(updates)} - {"sum"}):
             raise ValueError(_NEEDS_WEIGHTS[min(poolings)])
         batch = moments(updates, weights)

@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 from perex._numerics import PyTree, check_number
-from perex._optim.common import Shapes, in_own_dtype, rank_record
+from perex._optim.common import Shapes, in_own_dtype, rank_record, refuse_unused
 from perex._optim.outputs import stacked
 from perex._stats import basic
 from perex._stats.covariance import Covariance
@@ -61,8 +61,9 @@ def natural_gradient(
         return NaturalGradientState(jnp.zeros((), jnp.int32), rank_record(params))
 
     def update(
-        updates: PyTree, state: NaturalGradientState, params: PyTree = None, *, weights: PyTree = None, **_: Any
+        updates: PyTree, state: NaturalGradientState, params: PyTree = None, *, weights: PyTree = None, **extra: Any
     ) -> tuple[PyTree, NaturalGradientState]:
+        refuse_unused(extra, "example_mask")
         models = [known for known in shapes.known(params) if len(rank_record(known)) == len(state.rank)]
         several = next(filter(None, (stacked(updates, weights, known) for known in models)), None)
         has_weights = weights is not None

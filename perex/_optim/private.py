@@ -11,7 +11,7 @@ from perex._chunks import add
 from perex._forms.clipped import is_clipped_sum
 from perex._mesh import manual_axes
 from perex._numerics import PyTree, check_count, check_number, is_key, wide_dtype
-from perex._optim.common import Shapes, in_own_dtype, rank_record, sources
+from perex._optim.common import Shapes, in_own_dtype, rank_record, refuse_unused, sources
 from perex._optim.noise import advance, fingerprint, seed_data, with_noise
 from perex._stats import clipping
 
@@ -135,6 +135,7 @@ def private(
         updates: PyTree, state: PrivateState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PrivateState]:
         shapes.check(updates, state.rank, params)
+        refuse_unused(extra, "example_mask", "weights")
         if any(source.interacts for source in sources(updates)):
             raise ValueError(
                 "These gradients come from a transform with axis_name, under which one example changes those of the "

@@ -1,5 +1,6 @@
 """Small losses that the proof of independence must refuse, for the true cause, and others that it must accept."""
 
+from functools import reduce
 from types import FunctionType
 
 import flax.linen as nn
@@ -63,6 +64,22 @@ def tokens(p, x):
     return logits(p, x).reshape(len(x), 2, 3)
 
 
+def square(p, x):
+    return logits(p, x)[:, :4].reshape(-1, 2, 2)
+
+
+def with_forward_rule(rule):
+    f = jax.custom_jvp(lambda h: h)
+    f.defjvp(lambda primals, tangents: (primals[0], rule(tangents[0])))
+    return f
+
+
+def fused_mean(shares):
+    f = jax.custom_vjp(lambda v: v.mean())
+    f.defvjp(lambda v: (v.mean(), v), lambda v, g: (g * shares(v),))
+    return f
+
+
 def routed(p, x, y, *, sizes=None, back=jnp.argsort):
     flat, experts = x.reshape(-1, 4), (x.reshape(-1, 4)[:, 0] > 0).astype(int)
     order = jnp.argsort(experts)
@@ -89,6 +106,21 @@ MIXING = {
     "correlations": lambda p, x, y: ((logits(p, x).T @ logits(p, x)) ** 2).sum(),
     "nuclear norm": lambda p, x, y: jnp.linalg.norm(jnp.tile(logits(p, x), 2), "nuc"),
     "orthogonalised": lambda p, x, y: jnp.sin(jnp.linalg.qr(jnp.tile(logits(p, x), 2))[1]).sum(),
+    "two readings of one mean": lambda p, x, y: ((m := logits(p, x).mean(0)) @ X[0, :6]) * (m @ X[1, :6]),
+    "two entries of one mean": lambda p, x, y: (m := logits(p, x).mean(0))[p["b"].argmax()] * m[p["b"].argmin()],
+    "the product of means": lambda p, x, y: logits(p, x).mean(0).prod(),
+    "sums that differ by an axis": lambda p, x, y: (h := square(p, x)).max(1).mean() * h.max(2).mean(),
+    "sums that differ by a transpose": lambda p, x, y: ((h := square(p, x)) * h).mean() * (h * h.mT).mean(),
+    "a root at each step": lambda p, x, y: lax.map(lambda h: jnp.sqrt((h**2).mean()), logits(p, x).T).sum(),
+    "a count at each step": lambda p, x, y: lax.map(lambda h: h.mean(where=h > 0), logits(p, x).T).sum(),
+    "a penalty at each layer": lambda p, x, y: lax.scan(
+        lambda c, _: ((jnp.sin(c[0]), c[1] + c[0].mean() ** 2), None), (logits(p, x), 0.0), length=3
+    )[0][1],
+    "in a forward rule": lambda p, x, y: jnp.sin(with_forward_rule(centred)(logits(p, x))).sum(),
+    "a backward rule that rolls": lambda p, x, y: jnp.sin(
+        with_backward_rule(lambda g: jnp.roll(g, 1, 0))(logits(p, x))
+    ).sum(),
+    "a fused mean that reweights": lambda p, x, y: fused_mean(nn.softmax)(losses(p, x, y)),
     "partners": lambda p, x, y: loss(p, x + x[y], y),
     "recurrent": lambda p, x, y: jax.lax.scan(lambda c, v: (c / 2 + v, c * v), 0.0, losses(p, x, y))[1].sum(),
     "in a scan": lambda p, x, y: loss(p, jax.lax.scan(lambda h, _: (h - h.mean(0), None), x, length=2)[0], y),
@@ -128,20 +160,16 @@ MIXING = {
 @pytest.mark.parametrize("name", MIXING)
 def test_losses_that_mix_examples_are_refused(name):
     fun = MIXING[name]
-    message = r"test_independence.py:\d+ " + (
-        "(pools|is not linear|computes a value|moves|picks|combines)"
-        if "decomp" not in name and "solve" not in name
-        else ""
-    )
+    message = r"test_independence.py:\d+ (pools|is not linear|computes a value|moves|picks|combines)"
     with pytest.raises(ValueError, match=message):
         perex.per_example_grad_norm(fun)(P, X, Y)
-    if "decomp" not in name and "solve" not in name:
-        with pytest.raises(ValueError, match=message):
-            perex.per_example_grad_norm(fun, assume_independent=True)(P, X, Y)
+    with pytest.raises(ValueError, match=message):
+        perex.per_example_grad_norm(fun, assume_independent=True)(P, X, Y)
 
 
 LABELS = np.zeros(99, int) + (np.arange(99) > 5)
 place = lambda x: jnp.arange(len(x))
+wide = lambda p, x: jnp.sin(jnp.tile(logits(p, x), 2))
 OTHER_CAUSES = {
     "padding by place": (lambda p, x, y: jnp.where(place(x) < 5, losses(p, x, y), 0).sum(), "its place"),
     "a discount": (lambda p, x, y: (0.5 ** place(x) * losses(p, x, y)).sum(), "its place"),
@@ -154,6 +182,33 @@ OTHER_CAUSES = {
     "weights on tokens": (
         lambda p, x, y: jnp.average(logits(p, x), weights=(y + 1)[:, None] * (x[:, :6] > 0)),
         "they cancel",
+    ),
+    "weights beside an ignored label": (
+        lambda p, x, y: (
+            jnp.where(y > 0, losses(p, x, y) * (w := jnp.arange(6.0)[y]), 0).sum() / jnp.where(y > 0, w, 0).sum()
+        ),
+        "they cancel",
+    ),
+    "weights of one-hot labels": (
+        lambda p, x, y: jnp.average(losses(p, x, y), weights=(nn.one_hot(y, 6) * X[0, :6]).sum(1)),
+        "they cancel",
+    ),
+    "weighted least squares": (
+        lambda p, x, y: ((logits(p, x) / (y + 1)[:, None]) ** 2).sum() / (1 / (y + 1) ** 2).sum(),
+        "they cancel",
+    ),
+    "as many outputs as examples": (lambda p, x, y: wide(p, x)[:, : len(x)].sum(), "size of the batch"),
+    "an index from the size": (lambda p, x, y: wide(p, x)[:, len(x) - 1].sum(), "size of the batch"),
+    "the top so many": (lambda p, x, y: lax.top_k(wide(p, x), len(x))[0].sum(), "size of the batch"),
+    "a mask from the size": (lambda p, x, y: (wide(p, x) * (jnp.arange(12) < len(x))).sum(), "size of the batch"),
+    "a power from the size": (lambda p, x, y: (wide(p, x) ** len(x)).sum(), "size of the batch"),
+    "a step for each example": (
+        lambda p, x, y: lax.fori_loop(0, len(x), lambda _, h: jnp.sin(h), logits(p, x)).sum(),
+        "size of the batch",
+    ),
+    "a layer for each example": (
+        lambda p, x, y: reduce(lambda h, _: jnp.sin(h), range(len(x)), logits(p, x)).sum(),
+        "size of the batch",
     ),
     "a sum and a mean": (lambda p, x, y: loss(p, x, y) + (logits(p, x) ** 2).sum(), "scaled differently"),
     "two counts": (
@@ -222,6 +277,14 @@ ORDINARY = {
     "a reciprocal count": lambda p, x, y: (1 / jnp.maximum((x > 0).sum(), 1)) * jnp.sin(logits(p, x)).sum(),
     "given lengths": lambda p, x, y: jnp.sin(logits(p, x)).sum() / (y + 1).sum(),
     "means weighted by lengths": lambda p, x, y: (losses(p, x, y) * (n := (x > -9).sum(1))).sum() / n.sum(),
+    "one count at every step": lambda p, x, y: lax.map(lambda h: h.mean(where=y >= 0), logits(p, x).T).sum(),
+    "one count, flat and not": lambda p, x, y: (
+        logits(p, x).mean(where=x[:, :6] > 0) + jnp.sin(logits(p, x)).ravel().mean(where=x[:, :6].ravel() > 0)
+    ),
+    "a Huber loss of the mean": lambda p, x, y: jnp.where((m := loss(p, x, y)) > 1, 2 * m - 1, m * m),
+    "picked from the whole batch": lambda p, x, y: sum(losses(p, x, y)[i] for i in range(len(x))),
+    "a straight-through estimator": lambda p, x, y: jnp.sin(with_forward_rule(jnp.negative)(logits(p, x))).sum(),
+    "a fused mean": lambda p, x, y: fused_mean(lambda v: jnp.ones_like(v) / len(v))(losses(p, x, y)),
     "a harmless squeeze": lambda p, x, y: ((logits(p, x)[:, :1].squeeze() - y) ** 2).mean(),
     "a squeeze of tokens": lambda p, x, y: (nn.softmax(tokens(p, x)[:, :, :1].squeeze(), -1) * x[:, :2]).sum(),
     "tiled positions": lambda p, x, y: jnp.sin(x.reshape(-1, 4) + jnp.tile(p["w"][:2, :4], (len(x), 1))).sum(),

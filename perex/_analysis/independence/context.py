@@ -23,8 +23,11 @@ class Record:
     arithmetic: dict[Site, Step] = field(default_factory=dict)  # where examples' own values are computed
     entries: dict[Site, int] = field(default_factory=dict)  # the most that one example has in a result
     squeezed: dict[Site, tuple[int, Step]] = field(default_factory=dict)  # how many axes `squeeze` drops
-    # The lengths of an example's own axes along which a shared operand differs.
-    patterns: dict[Site, set[int]] = field(default_factory=lambda: collections.defaultdict(set))
+    # The shared operands that meet examples entry by entry.
+    patterns: dict[Site, list[Fact]] = field(default_factory=lambda: collections.defaultdict(list))
+    # By place and primitive: the static numbers with which steps treat an example, and the tag that each step gives.
+    settings: dict[Hashable, set[Hashable]] = field(default_factory=lambda: collections.defaultdict(set))
+    repeats: dict[Hashable, dict[Step, int]] = field(default_factory=lambda: collections.defaultdict(dict))
     layouts: set[Hashable] = field(default_factory=set)  # how steps pair and reduce an example's own axes
 
 
@@ -77,6 +80,10 @@ class Context:
         if (key, step) not in self._occurrences:
             self._occurrences[key, step] = len(self.record.numbers[key])
             self.record.numbers[key] += [{number} for number in range(len(step.params["branches"]))]
+
+    def has_batch_axis(self, fact: Fact) -> bool:
+        """Whether one axis has one entry for each example, so that all the others lie within an example."""
+        return len(fact.owner_axes) == 1 and np.array_equal(fact.owner.ravel(), np.arange(self.examples))
 
     def own_shape(self, fact: Fact) -> list[int]:
         """The lengths of the axes of one example's part."""

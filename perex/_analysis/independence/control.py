@@ -12,7 +12,7 @@ import numpy as np
 
 from perex._analysis.independence import moves, sorting, witness
 from perex._analysis.independence.context import Context
-from perex._analysis.independence.entrywise import combined, joined
+from perex._analysis.independence.entrywise import combined, common_owner, joined
 from perex._analysis.independence.facts import (
     Fact,
     Fault,
@@ -22,13 +22,15 @@ from perex._analysis.independence.facts import (
     faulty,
     first_fault,
     hashed,
+    mix,
     shared,
 )
+from perex._analysis.independence.origins import with_origin
 from perex._analysis.independence.rules import ENTRYWISE, POOLED_BY_EQUINOX, RULES, by_axes, stacked, without_rule
 from perex._analysis.independence.tables import TooLarge, aligned, compressed, folded, is_symmetric
 from perex._analysis.independence.units import PASSING
-from perex._graphs.compat import called_jaxpr, expansion, is_high_level, named_axes, scan_counts
-from perex._graphs.graph import KNOWN, Graph, Step, Value, inline
+from perex._graphs.compat import called_jaxpr, expansion, is_high_level, named_axes, opened, scan_counts
+from perex._graphs.graph import KNOWN, Graph, Step, Value, inline, is_jaxs_own
 
 _MOST_ROUNDS = 64  # a fact can only change a few times, so this is for safety alone
 # The steps with which `bincount` and `one_hot` count ids.
@@ -97,9 +99,8 @@ def _results(context: Context, step: Step, operands: list[Any]) -> list[Any]:
         results = sorting.with_order(step, operands, lambda plain: rule(context, step, plain), keeps_rows)
     else:
         results = rule(context, step, operands)
-    return witness.noted(
-        context, step, operands, [_with_root(step, v, x, operands) for v, x in zip(step.outputs, results, strict=True)]
-    )
+    results = [_with_root(step, v, x, operands) for v, x in zip(step.outputs, results, strict=True)]
+    return witness.noted(context, step, operands, [with_origin(step, i, operands, x) for i, x in enumerate(results)])
 
 
 def _body_of_call(context: Context, step: Step) -> Any:
@@ -144,32 +145,54 @@ def _call(context: Context, step: Step, jaxpr: Any, operands: list[Any]) -> list
     if any(isinstance(x, Fact) and x.has_gradient for x in operands):
         is_inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.outputs]
         results = [replace(x, has_gradient=flag) for x, flag in zip(results, is_inexact, strict=True)]
-    has_backward_rule = step.primitive.name == "custom_vjp_call" or step in context.expansions
-    fault = _in_backward_rule(context, step, operands, results) if has_backward_rule else None
+    # A batch of one has nothing to mix, and JAX's own forward rules are the derivatives of their steps.
+    is_trusted = context.examples == 1 or (step.primitive.name == "custom_jvp_call" and is_jaxs_own(opened(jaxpr)[0]))
+    fault = None if is_trusted else _in_derivative_rule(context, step, operands, results)
     return [faulty(x.shape, fault) for x in results] if fault else results
 
 
-def _in_backward_rule(context: Context, step: Step, operands: list[Fact], results: list[Fact]) -> Fault | None:
-    """Mixing that the rule of a `custom_vjp` does among the cotangents of examples."""
+def _in_derivative_rule(context: Context, step: Step, operands: list[Fact], results: list[Fact]) -> Fault | None:
+    """Mixing that a custom rule does among the tangents or the cotangents of examples."""
     moving = [i for i, x in enumerate(operands) if isinstance(x, Fact) and x.has_gradient and x.owner_axes]
     outputs = [i for i, x in enumerate(results) if x.has_gradient]
-    if not moving or any(results[i].pool or results[i].fault for i in outputs) or step.eqn.effects:
+    if not moving or any(results[i].fault for i in outputs) or step.eqn.effects:
         return None
+    is_forward = step.primitive.name == "custom_jvp_call"
 
-    def backward(args: list[Any], cotangents: list[Any]) -> Any:
+    def derivative(args: list[Any], vectors: list[Any]) -> Any:
         def call(*xs: Any) -> list[Any]:
             found = step.bind([dict(zip(moving, xs, strict=True)).get(i, x) for i, x in enumerate(args)])
             return [found[i] for i in outputs]
 
-        return jax.vjp(call, *(args[i] for i in moving))[1](cotangents)
+        primals = [args[i] for i in moving]
+        return jax.jvp(call, primals, vectors)[1] if is_forward else jax.vjp(call, *primals)[1](vectors)
 
-    if id(step) not in context.graphs:
-        jaxpr = jax.make_jaxpr(backward)([v.aval for v in step.inputs], [step.outputs[i].aval for i in outputs])
-        context.graphs[id(step)] = step, inline(jaxpr)
+    key = id(step), tuple(moving), tuple(outputs)
+    if key not in context.graphs:
+        vectors = [step.inputs[i] for i in moving] if is_forward else [step.outputs[i] for i in outputs]
+        jaxpr = jax.make_jaxpr(derivative)([v.aval for v in step.inputs], [v.aval for v in vectors])
+        context.graphs[key] = step, inline(jaxpr)
     inner = Context(context.examples, context.axis_name, True, None, context.step_budget, graphs=context.graphs)
-    plain = [replace(x, unit=Unit(), has_gradient=False) for x in [*operands, *(results[i] for i in outputs)]]
-    found = follow(inner, context.graphs[id(step)][1], plain)
-    return first_fault(found) or next((Fault("mixes", x.pool.step) for x in found if x.pool), None)
+    given, expected = [operands[i] for i in moving], [results[i] for i in outputs]
+    if not is_forward:  # all examples share the cotangent of a sum over them
+        given, expected = [shared(x.shape, hashed("cotangent"), x.varies) if x.pool else x for x in expected], given
+    plain = [replace(x, unit=Unit(), has_gradient=False) for x in [*operands, *given]]
+    found = follow(inner, context.graphs[key][1], plain)
+    has_count = any(results[i].unit.divisor for i in outputs)
+    faults = (_fault_of_derivative(step, x, of, has_count) for x, of in zip(found, expected, strict=True))
+    return next(filter(None, faults), None)
+
+
+def _fault_of_derivative(step: Step, found: Fact, of: Fact, has_count: bool) -> Fault | None:
+    """The derivative of a value must belong to the examples that the value belongs to."""
+    if found.fault:
+        return found.fault
+    if found.pool and not of.pool:
+        return Fault("mixes", found.pool.step)
+    if found.unit.divisor and not has_count:
+        return Fault("mixes", found.unit.step)
+    is_moved = found.is_data and of.is_data and common_owner([found, of]) is None
+    return Fault("reorders", step) if is_moved else None
 
 
 def _collective(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
@@ -311,7 +334,8 @@ def _scan(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
     (consts, carried), length = scan_counts(step.params), step.params["length"]
     fixed, carry, xs = operands[:consts], operands[consts : consts + carried], operands[consts + carried :]
     body = graph_of(context, step.params["jaxpr"])
-    is_over_batch = context.growth(step, "length", length) != 1 or any(0 in x.owner_axes for x in xs)
+    grows = context.growth(step, "length", length) != 1
+    is_over_batch = grows or any(0 in x.owner_axes for x in xs)
     if any(x.order for x in xs):
         return [faulty(v.shape, Fault("reorders", step)) for v in step.outputs]
     if not is_over_batch:
@@ -327,9 +351,16 @@ def _scan(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
     ys: list[Any] = []
     for i in reversed(range(length)) if step.params["reverse"] else range(length):
         results = follow(context, body, [*fixed, *carry, *(_step_of(context, step, x, i) for x in xs)])
+        if grows and any(_changes_all_examples(context, *pair) for pair in zip(carry, results, strict=False)):
+            return [faulty(v.shape, Fault("size", step)) for v in step.outputs]
         carry, ys = results[:carried], [*ys, results[carried:]]
     ys = ys[::-1] if step.params["reverse"] else ys
     return [*carry, *(stacked(context, step, column, 0) for column in zip(*ys, strict=True))]
+
+
+def _changes_all_examples(context: Context, old: Fact, new: Fact) -> bool:
+    """A loop that is as long as the batch must not do that at a step, since alone an example would take fewer."""
+    return context.has_batch_axis(new) and new.tag.size == 1 and not np.array_equal(old.tag, new.tag)
 
 
 def _step_of(context: Context, step: Step, xs: Fact, i: int) -> Fact:
@@ -348,7 +379,17 @@ def _every_step_alike(
         results[:] = follow(context, body, [*fixed, *carry, *slices])
         return results[: len(carry)]
 
-    carry = _settled(context, step, fixed, carry, advance)
+    start, carry = carry, _settled(context, step, fixed, carry, advance)
+    if step.params["length"] > 1 and any(map(_statistic_in, results)):
+        # A function of a sum over examples, or a division by a count, must be of the same one at every step.
+        moving = [
+            new if new is old or new.pool else _at_another_step(new) for old, new in zip(start, carry, strict=True)
+        ]
+        again = follow(context, body, [*fixed, *moving, *map(_at_another_step, slices)])
+        for i, (x, y) in enumerate(zip(results, again, strict=True)):
+            if _statistic_in(x) != _statistic_in(y):
+                results[i] = faulty(x.shape, Fault("statistic", x.pool.step if x.pool else x.unit.step))
+        carry = [new if new.fault else x for x, new in zip(carry, results, strict=False)]
     outputs = step.outputs[len(carry) :]
     ys = [
         aligned(y, range(1, len(v.shape)), v.shape, step) for y, v in zip(results[len(carry) :], outputs, strict=True)
@@ -357,6 +398,16 @@ def _every_step_alike(
         *carry,
         *(replace(y, varies=y.varies | (all_axes(y.shape) & {0}), known=None) if y.constant is None else y for y in ys),
     ]
+
+
+def _statistic_in(fact: Fact) -> int | None:
+    """The identity of the sum over examples in which a value is not linear."""
+    return fact.pool.identity if fact.pool and fact.pool.stage != "sum" else fact.unit.divisor
+
+
+def _at_another_step(fact: Fact) -> Fact:
+    pool = fact.pool and fact.pool._replace(identity=hashed(fact.pool.identity))
+    return replace(fact, tag=mix(fact.tag + np.uint64(1)), pool=pool)
 
 
 def _on_ref(context: Context, step: Step, operands: list[Any]) -> list[Any]:

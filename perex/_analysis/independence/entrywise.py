@@ -44,6 +44,10 @@ def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
     is_flag = dtype == np.bool_ or (
         all(x.is_flag for x in operands) and (name in PASSING or name in ("mul", "max", "min"))
     )
+    # A mask that was worked out from the size of the batch is judged by its values.
+    is_known_mask = dtype == np.bool_ and all(x.known or x.constant is not None for x in operands)
+    if is_known_mask and not result.unit.is_plain:
+        result = replace(result, unit=Unit(), blame=result.blame or Fault("size", step))
     return replace(
         result,
         has_gradient=result.has_gradient and is_inexact and name != "stop_gradient",
@@ -51,8 +55,6 @@ def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
         is_tally=name in (*PASSING, "max", "clamp") and any(x.is_tally for x in operands),
         known=lazily(lambda *values: evaluate(step, values), operands),
         factors=frozenset() if is_flag else result.factors,
-        # A mask that was worked out from the size of the batch is judged by its values.
-        unit=Unit() if dtype == np.bool_ and all(x.known or x.constant is not None for x in operands) else result.unit,
     )
 
 
@@ -72,7 +74,7 @@ def combined(context: Context, step: Step, name: str, operands: Sequence[Fact]) 
     if any(x.pool for x in operands):
         return pooled.combined(context, step, name, operands, combined)
     data = [x for x in operands if x.is_data]
-    owner = _common_owner(data) if data else operands[0].owner
+    owner = common_owner(data) if data else operands[0].owner
     if owner is None and name in SUMS:
         return pooled.combined(context, step, name, operands, combined)
     if owner is None:
@@ -94,10 +96,10 @@ def combined(context: Context, step: Step, name: str, operands: Sequence[Fact]) 
     )
     if data and any(x.tag.size > 1 for x in operands if not x.is_data) and _breaks_symmetry(context, data, result):
         return faulty(shape, next((x.blame for x in given if x.blame and not x.is_data), Fault("place", step)))
-    return replace(result, factors=_factors(name, given)) if data else result
+    return replace(result, factors=_factors(name, given, is_one_number=not result.varies)) if data else result
 
 
-def _common_owner(data: Sequence[Fact]) -> np.ndarray | None:
+def common_owner(data: Sequence[Fact]) -> np.ndarray | None:
     owner = data[0].owner
     for other in (x.owner for x in data[1:]):
         if other is not owner and not (other.shape == owner.shape and (other == owner).all()):
@@ -139,11 +141,11 @@ def _breaks_symmetry(context: Context, data: Sequence[Fact], result: Fact) -> bo
     return not is_symmetric(result, context.examples) and all(is_symmetric(x, context.examples) for x in data)
 
 
-def _factors(name: str, operands: Sequence[Fact]) -> frozenset[int]:
-    if name in ("mul", "div"):
-        return frozenset().union(*(x.weights for x in operands[: 1 if name == "div" else 2]))
-    is_linear = name in PASSING or name in SUMS or name in CHOICES or name == "neg"
-    return frozenset().union(*(x.factors for x in operands if is_linear))
+def _factors(name: str, operands: Sequence[Fact], *, is_one_number: bool) -> frozenset[int]:
+    """Every step hands on the factors of the values that it reads. Some also make a factor of a weight itself."""
+    values = operands[1:] if name == "select_n" else operands
+    may_scale = is_one_number or name in ("mul", "div", *CHOICES)
+    return frozenset().union(*(x.weights if may_scale else x.factors for x in values))
 
 
 def _with_any(name: str, operands: Sequence[Fact], result: Fact) -> Fact:

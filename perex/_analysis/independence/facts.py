@@ -52,6 +52,14 @@ class Pool(NamedTuple):
     identity: int
     stage: Literal["sum", "reciprocal", "comparison", "is NaN", "function"] = "sum"
     ragged: bool = False  # whether its entries are sums over different examples
+    is_lopsided: bool = False  # whether a shared term beside it counts for more or less than in a batch of one
+
+
+class Origin(NamedTuple):
+    """Hashes of the steps that made a value, with their axes and other parameters, which tags leave out."""
+
+    entries: int = 0
+    total: int = 0  # the same for values whose entries have the same sum
 
 
 class Order(NamedTuple):
@@ -73,6 +81,7 @@ class Fact:
     varies: frozenset[int] = frozenset()  # the axes along which entries differ in a way that `tag` does not show
     has_gradient: bool = False
     unit: Unit = Unit()
+    origin: Origin = Origin()
     pool: Pool | None = None
     order: Order | None = None
     fault: Fault | None = None
@@ -80,9 +89,9 @@ class Fact:
     constant: Any = None  # the value of every entry, if that is known
     known: Callable[[], np.ndarray | None] | None = None  # works out the value, as a table, if it has no inputs
     is_flag: bool = False  # whether every entry is 0 or 1
-    is_tally: bool = False  # whether it was summed within an example, as the number of its tokens is
+    is_tally: bool = False  # whether it is a sum of flags or integers within an example, as its number of tokens is
     is_random: bool = False  # whether it comes from a key that perex splits
-    factors: frozenset[int] = frozenset()  # the tags of the weights, one number for each example, that multiply it
+    factors: frozenset[int] = frozenset()  # the tags of the weights, one number for each example, that may scale it
     root: int = 0  # the same for the integers that were computed from one array alone, such as ids and their counts
     columns: tuple["Fact", ...] = ()  # for indices that were joined along the last axis, each of them
     offset: tuple["Fact", "Fact"] | None = None  # for an index that is a known start plus an example's own, those two

@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import reduce
 from typing import cast
 
+import jax.numpy as jnp
 import numpy as np
 
 from perex._analysis.independence.context import Context
 from perex._analysis.independence.facts import NOBODY, Cause, Fact, Fault, Pool, Shape, Unit, faulty, hashed, shared
-from perex._analysis.independence.tables import aligned, by_example, single_owner
+from perex._analysis.independence.tables import aligned, by_example, compressed, single_owner
 from perex._analysis.independence.units import CHOICES, PASSING, SUMS, unit_of
 from perex._graphs.graph import Step
 
@@ -38,9 +39,10 @@ def summed(context: Context, step: Step, fact: Fact, axes: Sequence[int], shape:
         pool = _pool(by_example(fact, fact.tag, context.examples) * repeats, step, is_ragged)
         return _pooled(replace(fact, factors=fact.weights), shape, pool, varies)
     own_tags = np.where((fact.owner == NOBODY) & (owner != NOBODY), np.uint64(0), fact.tag)
-    tag = np.asarray(own_tags.sum(tuple(axes), keepdims=True) * repeats)
+    tag = compressed(np.asarray(own_tags.sum(tuple(axes), keepdims=True) * repeats))
     is_flag = fact.is_flag and math.prod(shape) == fact.size
-    is_tally = fact.is_tally or not fact.varies.isdisjoint(axes)
+    is_whole = fact.is_flag or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact)
+    is_tally = fact.is_tally or (is_whole and not fact.varies.isdisjoint(axes))
     return aligned(
         replace(fact, owner=owner, tag=tag, is_flag=is_flag, is_tally=is_tally, factors=fact.weights),
         axis_map,
@@ -156,7 +158,7 @@ def _linear(context: Context, step: Step, name: str, operands: Sequence[Fact], p
     is_ragged = any(_pool_of(x).ragged for x in pools)
     if name == "concatenate":
         is_ragged |= any((_pool_of(x).parts != _pool_of(x).parts[0]).any() for x in pools)
-    pool = first._replace(parts=parts, ragged=is_ragged)
+    pool = first._replace(parts=parts, ragged=is_ragged, is_lopsided=_is_lopsided(context, name, operands, unit))
     pool = pool if len(pools) == 1 else pool._replace(identity=hashed(parts.tobytes()))
     like = replace(
         pools[0],
@@ -166,6 +168,13 @@ def _linear(context: Context, step: Step, name: str, operands: Sequence[Fact], p
         factors=frozenset().union(*(x.factors for x in pools)),
     )
     return _pooled(like, shape, pool, frozenset().union(*(x.varies.union(x.table_axes) for x in operands)))
+
+
+def _is_lopsided(context: Context, name: str, operands: Sequence[Fact], unit: Unit) -> bool:
+    """Each example's gradient has all of a shared term, so the batch must have it once for each example's share."""
+    terms = [x for x in operands if x.is_shared and x.has_gradient] if name in SUMS else []
+    fair = Unit(unit.growth * (context.examples if unit.divisor is None else 1))
+    return any(x.pool and x.pool.is_lopsided for x in operands) or not all(x.unit.matches(fair) for x in terms)
 
 
 def _function(step: Step, name: str, operands: Sequence[Fact], pools: Sequence[Fact]) -> Fact:

@@ -57,15 +57,19 @@ def prove(
             examples, axis_name, assume_independent, first.record, math.inf if patient else MOST_UNROLLED_STEPS
         )
         outputs = follow(context, graph_of(context, batch), list(map(_of_input, range(len(inputs)), shapes[1], inputs)))
-        fault = (
-            context.fault
-            or _judge(context, outputs[0], is_loss)
-            or witness.another_program(context.record, first.record)
-        )
+        fault = context.fault or _judge(context, outputs[0], is_loss)
+        if fault is None or fault.cause == "size":  # a squeeze or a branch is the likelier cause of that
+            fault = witness.another_program(context.record, first.record) or fault
     counting = [i for i, pair in enumerate(zip(outputs, alone_outputs, strict=False)) if _counts_examples(*pair)]
-    out = outputs[0]
-    pooling: Pooling = "function" if out.pool and out.pool.stage != "sum" else "count" if out.unit.divisor else "sum"
-    return Verdict(fault, pooling, counting)
+    return Verdict(fault, _pooling(outputs[0]), counting)
+
+
+def _pooling(loss: Fact) -> Pooling:
+    if loss.pool and loss.pool.stage != "sum":
+        return "function"
+    if loss.unit.divisor:
+        return "count"
+    return "lopsided" if loss.pool and loss.pool.is_lopsided else "sum"
 
 
 def _of_input(number: int, shape: tuple[int, ...], kind: Input) -> Fact:

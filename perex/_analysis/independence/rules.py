@@ -46,6 +46,8 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def by_axes(context: Context, step: Step, operands: Sequence[Fact], maps: Sequence[AxisMap], output: int = 0) -> Fact:
     """One result of a step that keeps the mapped axes apart, and may do anything along the others."""
     shape = step.outputs[output].shape
+    if any(x.pool and not first_fault(operands) and _reads_along(x, to) for x, to in zip(operands, maps, strict=True)):
+        return faulty(shape, Fault("statistic", step))
     facts = [replace(aligned(x, to, shape, step), constant=None) for x, to in zip(operands, maps, strict=True)]
     kept = {
         to
@@ -55,6 +57,11 @@ def by_axes(context: Context, step: Step, operands: Sequence[Fact], maps: Sequen
     }
     result = joined(context, step, facts, shape, all_axes(shape) - kept)
     return replace(result, tag=np.asarray(result.tag + np.uint64(output)))
+
+
+def _reads_along(fact: Fact, axis_map: AxisMap) -> bool:
+    """Whether a step uses up an axis along which the entries differ."""
+    return any(axis_map[axis] is None for axis in fact.varies)
 
 
 def _except(rank: int, used: Sequence[int]) -> list[int | None]:

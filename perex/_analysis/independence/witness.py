@@ -8,10 +8,12 @@ import math
 from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 
-from perex._analysis.independence.context import Context, Record, Site
+from perex._analysis.independence.context import Context, Record
 from perex._analysis.independence.facts import Fact, Fault, faulty
 from perex._analysis.independence.rules import ENTRYWISE
+from perex._analysis.independence.tables import compressed
 from perex._analysis.independence.units import PASSING
 from perex._graphs.graph import Step
 
@@ -19,6 +21,7 @@ _RESHAPES = PASSING | {"reshape", "squeeze", "broadcast_in_dim", "optimization_b
 _MOVES = _RESHAPES | {
     "transpose", "slice", "dynamic_slice", "split", "unstack", "concatenate", "stack", "pad", "gather", "tile", "rev"
 }  # fmt: skip
+_ALONG_AN_AXIS = ("reduce_max", "reduce_min", "reduce_prod", "cumsum", "cumprod", "sort", "top_k")
 _POOLING = ("add", "reduce_sum", "div")  # for a batch of one, these may be all that is left of a sum over it
 
 
@@ -43,19 +46,57 @@ def noted(context: Context, step: Step, operands: Sequence[Fact], results: list[
         alone = context.alone.entries.get(site) if context.alone and context.axis_name is None else None
         if alone and entries >= context.examples * alone and results[0].owner_axes:
             return [faulty(results[0].shape, Fault("pairs", step))]
-        if _lies_along_another_axis(context, site, operands, results[0]):
-            return [faulty(results[0].shape, Fault("size", step))]
+    if name not in _RESHAPES and _differs_when_alone(context, step, operands, results[0]):
+        return [faulty(x.shape, Fault("size", step)) for x in results]
     return results
 
 
-def _lies_along_another_axis(context: Context, site: Site, operands: Sequence[Fact], result: Fact) -> bool:
-    """Whether an array such as `arange(B)` fits an example's own axis by chance. Alone, it would be broadcast."""
-    axes = {axis for x in operands if x.is_shared for axis in (*x.varies, *x.table_axes)} - set(result.owner_axes)
-    lengths = {result.shape[axis] for axis in axes}
-    context.record.patterns[site] |= lengths
-    if context.alone is None or not result.owner_axes or site not in context.alone.entries:
+def _differs_when_alone(context: Context, step: Step, operands: Sequence[Fact], result: Fact) -> bool:
+    """Whether the size of the batch has a part in what a step does within an example."""
+    site, name, record, alone = context.site(step), step.primitive.name, context.record, context.alone
+    patterns = [x for x in operands if x.is_shared] if name in ENTRYWISE else []
+    if alone is not None and not context.has_batch_axis(result):
         return False
-    return context.examples in lengths and context.examples not in context.alone.patterns[site]
+    settings = _settings(context, step, operands, result)
+    record.patterns[site] += patterns
+    record.settings[site, name] |= settings
+    record.repeats[site, name][step] = result.tag.flat[0]
+    if alone is None or site not in alone.sites or context.axis_name is not None:
+        return False
+    # `vmap` adds selects to a branch, and `jnp.vectorize` maps over no batch of one.
+    steps = 0 if name == "select_n" else len(alone.repeats[site, name])
+    is_repeated = steps > 0 and len(set(record.repeats[site, name].values())) >= context.examples * steps
+    has_other_pattern = any(_is_another_pattern(context, x, result, alone.patterns[site]) for x in patterns)
+    return is_repeated or has_other_pattern or not settings <= alone.settings[site, name]
+
+
+def _settings(context: Context, step: Step, operands: Sequence[Fact], result: Fact) -> set[Hashable]:
+    name, p = step.primitive.name, step.params
+    if name == "slice":
+        windows = enumerate(zip(operands[0].shape, p["start_indices"], p["limit_indices"], strict=True))
+        across = operands[0].owner_axes if context.alone else []
+        return {(n, start, end) for axis, (n, start, end) in windows if axis not in across and end - start < n}
+    if name == "integer_pow":
+        return {p["y"]}
+    return {_layout(context, step, operands, result)} - {None} if name in _ALONG_AN_AXIS else set()
+
+
+def _is_another_pattern(context: Context, pattern: Fact, result: Fact, alone: list[Fact]) -> bool:
+    """For a shared array that differs within an example. One such as `arange(B)` may fit there by chance."""
+    own_axes = pattern.varies.union(pattern.table_axes).difference(result.owner_axes)
+    if any(pattern.shape[axis] == context.examples for axis in own_axes):
+        lengths = {x.shape[axis] for x in alone for axis in (*x.varies, *x.table_axes)}
+        if context.examples not in lengths:
+            return True
+    if not (own_axes and pattern.blame and pattern.blame.cause == "size"):
+        return False
+    values = _known_values(pattern)
+    return values is None or not any(np.array_equal(values, _known_values(x)) for x in alone)  # type: ignore[arg-type]
+
+
+def _known_values(fact: Fact) -> np.ndarray | None:
+    values = fact.values()
+    return None if values is None else compressed(values).squeeze()
 
 
 def _layout(context: Context, step: Step, operands: Sequence[Fact], result: Fact) -> Hashable:
