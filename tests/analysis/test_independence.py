@@ -198,6 +198,11 @@ OTHER_CAUSES = {
         "they cancel",
     ),
     "as many outputs as examples": (lambda p, x, y: wide(p, x)[:, : len(x)].sum(), "size of the batch"),
+    "fewer outputs than examples": (lambda p, x, y: logits(p, x)[:, : len(x)].mean(), "size of the batch"),
+    "a rule that counts the entries": (
+        lambda p, x, y: jnp.sin(with_backward_rule(lambda g: g / g.size**0.5)(logits(p, x))).sum(),
+        "size of the batch",
+    ),
     "an index from the size": (lambda p, x, y: wide(p, x)[:, len(x) - 1].sum(), "size of the batch"),
     "the top so many": (lambda p, x, y: lax.top_k(wide(p, x), len(x))[0].sum(), "size of the batch"),
     "a mask from the size": (lambda p, x, y: (wide(p, x) * (jnp.arange(12) < len(x))).sum(), "size of the batch"),

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,11 @@ class Context:
     outer_site: Any = None  # inside a function that JAX has cached, the line that called it this time
     _occurrences: dict[tuple[Hashable, Step], int] = field(default_factory=dict)
     _sites: dict[int, tuple[Any, Site]] = field(default_factory=dict)
+
+    def for_rules(self) -> "Context":
+        """For custom derivative rules. Of the batch of one, only their numbers are compared."""
+        alone = self.alone and Record(numbers=self.alone.numbers)
+        return replace(self, assume_independent=True, alone=alone, record=Record(numbers=self.record.numbers))
 
     def site(self, step: Step) -> Site:
         source = self.outer_site or step.site

@@ -12,11 +12,11 @@ import numpy as np
 
 from perex._analysis.independence import moves, sorting, witness
 from perex._analysis.independence.context import Context
-from perex._analysis.independence.entrywise import combined, common_owner, joined
+from perex._analysis.independence.derivatives import fault_in_rule
+from perex._analysis.independence.entrywise import combined, joined
 from perex._analysis.independence.facts import (
     Fact,
     Fault,
-    Unit,
     all_axes,
     constant,
     faulty,
@@ -145,54 +145,10 @@ def _call(context: Context, step: Step, jaxpr: Any, operands: list[Any]) -> list
     if any(isinstance(x, Fact) and x.has_gradient for x in operands):
         is_inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.outputs]
         results = [replace(x, has_gradient=flag) for x, flag in zip(results, is_inexact, strict=True)]
-    # A batch of one has nothing to mix, and JAX's own forward rules are the derivatives of their steps.
-    is_trusted = context.examples == 1 or (step.primitive.name == "custom_jvp_call" and is_jaxs_own(opened(jaxpr)[0]))
-    fault = None if is_trusted else _in_derivative_rule(context, step, operands, results)
+    # JAX's own forward rules are the derivatives of their steps.
+    is_trusted = step.primitive.name == "custom_jvp_call" and is_jaxs_own(opened(jaxpr)[0])
+    fault = None if is_trusted else fault_in_rule(context, step, operands, results, follow)
     return [faulty(x.shape, fault) for x in results] if fault else results
-
-
-def _in_derivative_rule(context: Context, step: Step, operands: list[Fact], results: list[Fact]) -> Fault | None:
-    """Mixing that a custom rule does among the tangents or the cotangents of examples."""
-    moving = [i for i, x in enumerate(operands) if isinstance(x, Fact) and x.has_gradient and x.owner_axes]
-    outputs = [i for i, x in enumerate(results) if x.has_gradient]
-    if not moving or any(results[i].fault for i in outputs) or step.eqn.effects:
-        return None
-    is_forward = step.primitive.name == "custom_jvp_call"
-
-    def derivative(args: list[Any], vectors: list[Any]) -> Any:
-        def call(*xs: Any) -> list[Any]:
-            found = step.bind([dict(zip(moving, xs, strict=True)).get(i, x) for i, x in enumerate(args)])
-            return [found[i] for i in outputs]
-
-        primals = [args[i] for i in moving]
-        return jax.jvp(call, primals, vectors)[1] if is_forward else jax.vjp(call, *primals)[1](vectors)
-
-    key = id(step), tuple(moving), tuple(outputs)
-    if key not in context.graphs:
-        vectors = [step.inputs[i] for i in moving] if is_forward else [step.outputs[i] for i in outputs]
-        jaxpr = jax.make_jaxpr(derivative)([v.aval for v in step.inputs], [v.aval for v in vectors])
-        context.graphs[key] = step, inline(jaxpr)
-    inner = Context(context.examples, context.axis_name, True, None, context.step_budget, graphs=context.graphs)
-    given, expected = [operands[i] for i in moving], [results[i] for i in outputs]
-    if not is_forward:  # all examples share the cotangent of a sum over them
-        given, expected = [shared(x.shape, hashed("cotangent"), x.varies) if x.pool else x for x in expected], given
-    plain = [replace(x, unit=Unit(), has_gradient=False) for x in [*operands, *given]]
-    found = follow(inner, context.graphs[key][1], plain)
-    has_count = any(results[i].unit.divisor for i in outputs)
-    faults = (_fault_of_derivative(step, x, of, has_count) for x, of in zip(found, expected, strict=True))
-    return next(filter(None, faults), None)
-
-
-def _fault_of_derivative(step: Step, found: Fact, of: Fact, has_count: bool) -> Fault | None:
-    """The derivative of a value must belong to the examples that the value belongs to."""
-    if found.fault:
-        return found.fault
-    if found.pool and not of.pool:
-        return Fault("mixes", found.pool.step)
-    if found.unit.divisor and not has_count:
-        return Fault("mixes", found.unit.step)
-    is_moved = found.is_data and of.is_data and common_owner([found, of]) is None
-    return Fault("reorders", step) if is_moved else None
 
 
 def _collective(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from perex._analysis.independence.context import Context, Record
+from perex._analysis.independence.context import Context, Record, Site
 from perex._analysis.independence.facts import Fact, Fault, faulty
 from perex._analysis.independence.rules import ENTRYWISE
 from perex._analysis.independence.tables import compressed
@@ -34,6 +34,8 @@ def noted(context: Context, step: Step, operands: Sequence[Fact], results: list[
     record.sites.add(site)
     if name == "squeeze" and step.is_inside("squeeze"):
         record.squeezed[site] = max(len(step.params["dimensions"]), record.squeezed.get(site, (0,))[0]), step
+    if name == "reduce_sum" and _sums_other_entries(context, site, operands[0]):
+        return [faulty(results[0].shape, Fault("size", step))]
     if not results or not results[0].is_data or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):
         return results
     if name not in _MOVES and (context.alone or name not in _POOLING):
@@ -49,6 +51,16 @@ def noted(context: Context, step: Step, operands: Sequence[Fact], results: list[
     if name not in _RESHAPES and _differs_when_alone(context, step, operands, results[0]):
         return [faulty(x.shape, Fault("size", step)) for x in results]
     return results
+
+
+def _sums_other_entries(context: Context, site: Site, terms: Fact) -> bool:
+    """Whether an example has another number of terms in a sum than when it is alone."""
+    entries, key = terms.size // context.examples, (site, "terms")
+    if context.alone is None:
+        context.record.settings[key].add(entries)
+        return False
+    expected = context.alone.settings[key]
+    return context.axis_name is None and context.has_batch_axis(terms) and bool(expected) and entries not in expected
 
 
 def _differs_when_alone(context: Context, step: Step, operands: Sequence[Fact], result: Fact) -> bool:
