@@ -21,6 +21,8 @@ from perex._tuning import current
 
 _FEWEST_CHANNELS = 16  # with fewer, a part of the patches makes too narrow a matmul
 
+Gains = tuple[Array, Array] | None  # [K, channels] and [K, N], from `in_float16`
+
 
 class Geometry(NamedTuple):
     """Kernel offset o at output pixel p reads the padded image at o·offset_step + p·pixel_step."""
@@ -86,25 +88,31 @@ def of_example(images: Array, cotangents: Array, geometry: Geometry, precision: 
     return _from_copies(images, cotangents, geometry, precision, stored)
 
 
-def _from_copies(images: Array, cotangents: Array, geometry: Geometry, precision: Precision, stored: bool) -> Array:
+def _from_copies(
+    images: Array, cotangents: Array, geometry: Geometry, precision: Precision, stored: bool, gains: Gains = None
+) -> Array:
     channels, (_, positions, features) = images.shape[-1], cotangents.shape
     if channels >= _FEWEST_CHANNELS and geometry.offsets[:1] > (1,):
         if current().fits_cache and positions >= 8 * features:
             return _by_kernel_rows(images, cotangents, geometry, precision)
         if not current().fits_cache and _shifting_both_is_smaller(geometry, channels, features):
-            return _by_shifting_both(images, cotangents, geometry, precision, stored)
-    return product("ktm,ktn->kmn", patches(images, geometry), cotangents, precision, stored=stored)
+            return _by_shifting_both(images, cotangents, geometry, precision, stored, gains)
+    return _restored(product("ktm,ktn->kmn", patches(images, geometry), cotangents, precision, stored=stored), gains)
+
+
+def _restored(found: Array, gains: Gains) -> Array:
+    """Applies the gains to a product whose rows repeat the channels, and whose columns repeat the features."""
+    if gains is None:
+        return found
+    by_row, by_column = (jnp.tile(gain, n // gain.shape[1]) for gain, n in zip(gains, found.shape[1:], strict=True))
+    return found * by_row[..., None] * by_column[:, None]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def _from_float16(images: Array, cotangents: Array, geometry: Geometry, precision: Precision, stored: bool) -> Array:
     """Writing and reading the shifted copies is most of the time, and this halves their bytes."""
     (images, by_channel), (cotangents, by_feature) = (in_float16(x, range(1, x.ndim - 1)) for x in (images, cotangents))
-    found = _from_copies(images, cotangents, geometry, precision, stored)
-    by_offset = found.reshape(len(found), *geometry.offsets, by_channel.shape[1], -1)  # [K, *offsets, channels, N]
-    offsets = range(1, by_offset.ndim - 2)
-    by_row, by_column = jnp.expand_dims(by_channel[..., None], offsets), jnp.expand_dims(by_feature[:, None], offsets)
-    return (by_offset * by_row * by_column).reshape(found.shape)
+    return _from_copies(images, cotangents, geometry, precision, stored, (by_channel, by_feature))
 
 
 @_from_float16.defjvp
@@ -176,7 +184,7 @@ def _shifting_both_is_smaller(geometry: Geometry, channels: int, features: int) 
 
 
 def _by_shifting_both(
-    images: Array, cotangents: Array, geometry: Geometry, precision: Precision, stored: bool
+    images: Array, cotangents: Array, geometry: Geometry, precision: Precision, stored: bool, gains: Gains
 ) -> Array:
     """Shifts the cotangents along the first axis and the images along the others: 3 + 3 copies in place of 9."""
     (groups, count, *_), rows, step = images.shape, geometry.offsets[0], geometry.offset_step[0]
@@ -185,5 +193,6 @@ def _by_shifting_both(
     gaps = [((0, 0), (0, 0), (row * step, (rows - 1 - row) * step), (0, 0), (0, 0)) for row in range(rows)]
     moved = jnp.concatenate([jnp.pad(cotangents, gap) for gap in gaps], axis=-1)
     left, right = (x.reshape(groups, -1, x.shape[-1]) for x in (strips, moved))
-    found = product("ktm,ktn->kmn", left, right, precision, stored=stored)  # [K, others · channels, rows · N]
+    # [K, others · channels, rows · N]
+    found = _restored(product("ktm,ktn->kmn", left, right, precision, stored=stored), gains)
     return found.reshape(groups, left.shape[-1], rows, -1).swapaxes(1, 2).reshape(groups, -1, cotangents.shape[-1])

@@ -80,6 +80,14 @@ def fused_mean(shares):
     return f
 
 
+@jax.custom_vjp
+def sum_and_count(v, mask):
+    return (v * mask).sum(), mask.sum(dtype=v.dtype)
+
+
+sum_and_count.defvjp(lambda v, mask: (sum_and_count(v, mask), mask), lambda mask, g: (g[0] * mask, None))
+
+
 def routed(p, x, y, *, sizes=None, back=jnp.argsort):
     flat, experts = x.reshape(-1, 4), (x.reshape(-1, 4)[:, 0] > 0).astype(int)
     order = jnp.argsort(experts)
@@ -290,6 +298,17 @@ ORDINARY = {
     "picked from the whole batch": lambda p, x, y: sum(losses(p, x, y)[i] for i in range(len(x))),
     "a straight-through estimator": lambda p, x, y: jnp.sin(with_forward_rule(jnp.negative)(logits(p, x))).sum(),
     "a fused mean": lambda p, x, y: fused_mean(lambda v: jnp.ones_like(v) / len(v))(losses(p, x, y)),
+    "means weighted by a float mask": lambda p, x, y: jnp.average(losses(p, x, y), weights=x[:, 1:].sum(1)),
+    "lengths inside the model": lambda p, x, y: ((logits(p, x) / (y + 1)[:, None]) ** 2).sum() / (y + 1).sum(),
+    "a penalty on lengths": lambda p, x, y: (losses(p, x, y) * (x[:, 0] - 0.1 * (y + 1))).sum() / (y + 1).sum(),
+    "a running sum of means": lambda p, x, y: jnp.cumsum(jnp.sin(logits(p, x)).mean(0)).mean(),
+    "a count that is scanned over": lambda p, x, y: lax.map(
+        lambda xs: xs[0].mean(where=xs[1]), (logits(p, x).T, jnp.broadcast_to(y >= 0, (6, len(y))))
+    ).sum(),
+    "a fused sum and count": lambda p, x, y: jnp.divide(*sum_and_count(logits(p, x), x[:, :6] > -1)),
+    "filled in by index": lambda p, x, y: lax.fori_loop(
+        0, len(x), lambda i, out: out.at[i].set(losses(p, x[i], y[i])), jnp.zeros(len(x))
+    ).mean(),
     "a harmless squeeze": lambda p, x, y: ((logits(p, x)[:, :1].squeeze() - y) ** 2).mean(),
     "a squeeze of tokens": lambda p, x, y: (nn.softmax(tokens(p, x)[:, :, :1].squeeze(), -1) * x[:, :2]).sum(),
     "tiled positions": lambda p, x, y: jnp.sin(x.reshape(-1, 4) + jnp.tile(p["w"][:2, :4], (len(x), 1))).sum(),

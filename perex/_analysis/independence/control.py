@@ -12,7 +12,7 @@ import numpy as np
 
 from perex._analysis.independence import moves, sorting, witness
 from perex._analysis.independence.context import Context
-from perex._analysis.independence.derivatives import fault_in_rule
+from perex._analysis.independence.derivatives import with_rule
 from perex._analysis.independence.entrywise import combined, joined
 from perex._analysis.independence.facts import (
     Fact,
@@ -141,14 +141,9 @@ def _call(context: Context, step: Step, jaxpr: Any, operands: list[Any]) -> list
     results = follow(context, graph_of(context, jaxpr, step.site), operands)
     if not (step.primitive.name.startswith("custom_") or step in context.expansions):
         return results
-    # A custom derivative need not be that of the steps, which may stop their own gradient.
-    if any(isinstance(x, Fact) and x.has_gradient for x in operands):
-        is_inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in step.outputs]
-        results = [replace(x, has_gradient=flag) for x, flag in zip(results, is_inexact, strict=True)]
     # JAX's own forward rules are the derivatives of their steps.
     is_trusted = step.primitive.name == "custom_jvp_call" and is_jaxs_own(opened(jaxpr)[0])
-    fault = None if is_trusted else fault_in_rule(context, step, operands, results, follow)
-    return [faulty(x.shape, fault) for x in results] if fault else results
+    return with_rule(context, step, operands, results, None if is_trusted else follow)
 
 
 def _collective(context: Context, step: Step, operands: Sequence[Fact]) -> list[Fact]:
@@ -307,7 +302,11 @@ def _scan(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
     ys: list[Any] = []
     for i in reversed(range(length)) if step.params["reverse"] else range(length):
         results = follow(context, body, [*fixed, *carry, *(_step_of(context, step, x, i) for x in xs)])
-        if grows and any(_changes_all_examples(context, *pair) for pair in zip(carry, results, strict=False)):
+        if (
+            grows
+            and not ys
+            and any(_changes_all_examples(context, *pair) for pair in zip(carry, results, strict=False))
+        ):
             return [faulty(v.shape, Fault("size", step)) for v in step.outputs]
         carry, ys = results[:carried], [*ys, results[carried:]]
     ys = ys[::-1] if step.params["reverse"] else ys
@@ -315,7 +314,7 @@ def _scan(context: Context, step: Step, operands: list[Any]) -> list[Fact]:
 
 
 def _changes_all_examples(context: Context, old: Fact, new: Fact) -> bool:
-    """A loop that is as long as the batch must not do that at a step, since alone an example would take fewer."""
+    """A loop that is as long as the batch must not do that at once, since alone an example would take fewer."""
     return context.has_batch_axis(new) and new.tag.size == 1 and not np.array_equal(old.tag, new.tag)
 
 
@@ -341,7 +340,11 @@ def _every_step_alike(
         moving = [
             new if new is old or new.pool else _at_another_step(new) for old, new in zip(start, carry, strict=True)
         ]
-        again = follow(context, body, [*fixed, *moving, *map(_at_another_step, slices)])
+        others = [
+            _at_another_step(part) if 0 in (*x.varies, *x.table_axes) else part
+            for x, part in zip(xs, slices, strict=True)
+        ]
+        again = follow(context, body, [*fixed, *moving, *others])
         for i, (x, y) in enumerate(zip(results, again, strict=True)):
             if _statistic_in(x) != _statistic_in(y):
                 results[i] = faulty(x.shape, Fault("statistic", x.pool.step if x.pool else x.unit.step))

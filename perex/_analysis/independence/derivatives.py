@@ -5,33 +5,49 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from perex._analysis.independence.context import Context
 from perex._analysis.independence.entrywise import common_owner
-from perex._analysis.independence.facts import Fact, Fault, Unit, hashed, shared
+from perex._analysis.independence.facts import Fact, Fault, Unit, faulty, first_fault, hashed, shared
 from perex._graphs.graph import Graph, Step, inline
 
 Follow = Callable[[Context, Graph, Sequence[Fact]], list[Fact]]
 
 
-def fault_in_rule(
-    context: Context, step: Step, operands: list[Fact], results: list[Fact], follow: Follow
-) -> Fault | None:
-    moving = tuple(i for i, x in enumerate(operands) if isinstance(x, Fact) and x.has_gradient and x.is_data)
-    outputs = tuple(i for i, x in enumerate(results) if x.has_gradient)
-    if not moving or any(results[i].fault for i in outputs) or step.eqn.effects:
-        return None
+def with_rule(
+    context: Context, step: Step, operands: list[Fact], results: list[Fact], follow: Follow | None
+) -> list[Fact]:
+    """`results`, which are those of the call's own steps, with what its rule adds. Without `follow` that is trusted."""
+    differentiable = {i: x for i, x in enumerate(operands) if isinstance(x, Fact) and x.has_gradient}
+    if not differentiable:
+        return results
+    moving = tuple(i for i, x in differentiable.items() if x.is_data)
+    outputs = tuple(i for i, v in enumerate(step.outputs) if jnp.issubdtype(v.aval.dtype, jnp.inexact))
+    if follow is None or not moving or first_fault(results) or step.eqn.effects:
+        # The steps may stop their own gradient, which says nothing of the rule's.
+        return [replace(x, has_gradient=i in outputs) for i, x in enumerate(results)]
     key, is_forward = (id(step), moving, outputs), step.primitive.name == "custom_jvp_call"
     if key not in context.graphs:
         context.graphs[key] = step, _traced(step, moving, outputs, is_forward)
+    rule = context.graphs[key][1]
     ends = [operands[i] for i in moving], [results[i] for i in outputs]
     given, expected = ends if is_forward else ends[::-1]
     # All examples share the cotangent of a sum over them.
     vectors = [shared(x.shape, hashed("cotangent"), x.varies) if x.pool else x for x in given]
-    plain = [replace(x, unit=Unit(), has_gradient=False) for x in [*operands, *vectors]]
-    found = follow(context.for_rules(), context.graphs[key][1], plain)
-    units = [x.unit for x in [*given, *expected]]
-    return next(filter(None, (_judge(step, x, of, units) for x, of in zip(found, expected, strict=True))), None)
+    found = follow(context.for_rules(), rule, [replace(x, unit=Unit(), has_gradient=False) for x in operands + vectors])
+    units = [x.unit for x in given + expected]
+    faults = (_judge(step, x, of, units) for x, of in zip(found, expected, strict=True) if not of.is_shared)
+    if fault := next(filter(None, faults), None):
+        return [faulty(x.shape, fault) for x in results]
+    used = outputs if is_forward else _with_used_cotangents(rule, outputs)
+    return [replace(x, has_gradient=x.has_gradient or i in used) for i, x in enumerate(results)]
+
+
+def _with_used_cotangents(rule: Graph, outputs: Sequence[int]) -> list[int]:
+    """A fused loss may also return its count of tokens, whose cotangent it ignores."""
+    cotangents = rule.inputs[len(rule.inputs) - len(outputs) :]
+    return [i for i, v in zip(outputs, cotangents, strict=True) if v in rule.uses or v in rule.outputs]
 
 
 def _traced(step: Step, moving: Sequence[int], outputs: Sequence[int], is_forward: bool) -> Graph:

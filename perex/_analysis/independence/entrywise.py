@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from operator import and_, or_
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +27,9 @@ from perex._analysis.independence.numbers import evaluate, lazily
 from perex._analysis.independence.tables import aligned, folded, is_symmetric, spelled_out
 from perex._analysis.independence.units import CHOICES, PASSING, SUMS, unit_of
 from perex._graphs.graph import Step
+
+_POWERS = ("integer_pow", "pow", "square", "sqrt", "abs", "neg")
+_KEEPING_MASKS = PASSING | CHOICES | {"mul", "sub", "max", "min"}
 
 
 def entrywise(context: Context, step: Step, operands: Sequence[Fact]) -> Fact:
@@ -93,10 +97,11 @@ def combined(context: Context, step: Step, name: str, operands: Sequence[Fact]) 
         unit=unit,
         blame=next((x.blame for x in operands if x.blame), None),
         is_random=any(x.is_random for x in operands),
+        may_be_mask=name in _KEEPING_MASKS and all(x.may_be_mask or x.is_flag for x in given),
     )
     if data and any(x.tag.size > 1 for x in operands if not x.is_data) and _breaks_symmetry(context, data, result):
         return faulty(shape, next((x.blame for x in given if x.blame and not x.is_data), Fault("place", step)))
-    return replace(result, factors=_factors(name, given, is_one_number=not result.varies)) if data else result
+    return replace(result, factors=_factors(name, step, given, result)) if data else result
 
 
 def common_owner(data: Sequence[Fact]) -> np.ndarray | None:
@@ -141,11 +146,23 @@ def _breaks_symmetry(context: Context, data: Sequence[Fact], result: Fact) -> bo
     return not is_symmetric(result, context.examples) and all(is_symmetric(x, context.examples) for x in data)
 
 
-def _factors(name: str, operands: Sequence[Fact], *, is_one_number: bool) -> frozenset[int]:
-    """Every step hands on the factors of the values that it reads. Some also make a factor of a weight itself."""
-    values = operands[1:] if name == "select_n" else operands
-    may_scale = is_one_number or name in ("mul", "div", *CHOICES)
-    return frozenset().union(*(x.weights if may_scale else x.factors for x in values))
+def _factors(name: str, step: Step, operands: Sequence[Fact], result: Fact) -> frozenset[int]:
+    """A weight goes on scaling a value through products, powers and choices, and through the terms of a sum."""
+    if name == "div":
+        return operands[0].weights | _inverted(operands[1].weights)
+    if name == "rsqrt" or (name == "integer_pow" and step.params["y"] < 0):
+        return _inverted(operands[0].weights)
+    if name in ("mul", *CHOICES, *_POWERS):
+        return frozenset().union(*(x.weights for x in (operands[1:] if name == "select_n" else operands)))
+    if name not in SUMS and name not in PASSING:
+        return frozenset()
+    # A sum of weights is a weight of its own, which has only the factors of all its terms.
+    is_weight = not (result.varies or result.has_gradient)
+    return reduce(and_ if is_weight else or_, (x.factors for x in operands if x.is_data))
+
+
+def _inverted(factors: frozenset[int]) -> frozenset[int]:
+    return frozenset(-tag for tag in factors)
 
 
 def _with_any(name: str, operands: Sequence[Fact], result: Fact) -> Fact:

@@ -89,9 +89,11 @@ class Fact:
     constant: Any = None  # the value of every entry, if that is known
     known: Callable[[], np.ndarray | None] | None = None  # works out the value, as a table, if it has no inputs
     is_flag: bool = False  # whether every entry is 0 or 1
-    is_tally: bool = False  # whether it is a sum of flags or integers within an example, as its number of tokens is
+    may_be_mask: bool = False  # whether it would be so if the batch's arrays that it comes from are
+    is_tally: bool = False  # whether it is a mask that was summed within an example, as its number of tokens is
     is_random: bool = False  # whether it comes from a key that perex splits
-    factors: frozenset[int] = frozenset()  # the tags of the weights, one number for each example, that may scale it
+    # The tags of the weights, one number for each example, that multiply it. A negative one divides it.
+    factors: frozenset[int] = frozenset()
     root: int = 0  # the same for the integers that were computed from one array alone, such as ids and their counts
     columns: tuple["Fact", ...] = ()  # for indices that were joined along the last axis, each of them
     offset: tuple["Fact", "Fact"] | None = None  # for an index that is a known start plus an example's own, those two

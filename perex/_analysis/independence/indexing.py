@@ -182,7 +182,8 @@ def scattered(context: Context, step: Step, array: Fact, updates: Fact, where: A
         placed = replace(aligned(total, [], shape, step), varies=frozenset(range(len(shape))))
     if placed is None:
         return faulty(shape, Fault("reorders", step))
-    result = combined(context, step, "add" if adds else "concatenate", [array, placed])
+    fills_zeros = placed.is_data and not array.pool and not ((placed.owner != NOBODY) & (array.tag != 0)).any()
+    result = combined(context, step, "add" if adds or fills_zeros else "concatenate", [array, placed])
     return result if result.fault else blamed(context, step, [array], tidied(result))
 
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import reduce
 from typing import cast
 
-import jax.numpy as jnp
 import numpy as np
 
 from perex._analysis.independence.context import Context
@@ -41,8 +40,7 @@ def summed(context: Context, step: Step, fact: Fact, axes: Sequence[int], shape:
     own_tags = np.where((fact.owner == NOBODY) & (owner != NOBODY), np.uint64(0), fact.tag)
     tag = compressed(np.asarray(own_tags.sum(tuple(axes), keepdims=True) * repeats))
     is_flag = fact.is_flag and math.prod(shape) == fact.size
-    is_whole = fact.is_flag or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact)
-    is_tally = fact.is_tally or (is_whole and not fact.varies.isdisjoint(axes))
+    is_tally = fact.is_tally or ((fact.is_flag or fact.may_be_mask) and not fact.varies.isdisjoint(axes))
     return aligned(
         replace(fact, owner=owner, tag=tag, is_flag=is_flag, is_tally=is_tally, factors=fact.weights),
         axis_map,

@@ -80,7 +80,7 @@ def _of_input(number: int, shape: tuple[int, ...], kind: Input) -> Fact:
     if not kind.is_batched:
         return fact
     owner = np.arange(shape[0], dtype=np.int32).reshape(-1, *[1] * len(shape[1:]))
-    return replace(fact, owner=owner, varies=all_axes(shape) - {0}, is_flag=kind.is_flag)
+    return replace(fact, owner=owner, varies=all_axes(shape) - {0}, is_flag=kind.is_flag, may_be_mask=True)
 
 
 def _judge(context: Context, out: Fact, is_loss: bool) -> Fault | None:

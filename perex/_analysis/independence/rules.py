@@ -46,7 +46,8 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def by_axes(context: Context, step: Step, operands: Sequence[Fact], maps: Sequence[AxisMap], output: int = 0) -> Fact:
     """One result of a step that keeps the mapped axes apart, and may do anything along the others."""
     shape = step.outputs[output].shape
-    if any(x.pool and not first_fault(operands) and _reads_along(x, to) for x, to in zip(operands, maps, strict=True)):
+    reads_several_sums = any(x.pool and _reads_along(x, to) for x, to in zip(operands, maps, strict=True))
+    if reads_several_sums and step.primitive.name not in ("cumsum", "reduce_window_sum") and not first_fault(operands):
         return faulty(shape, Fault("statistic", step))
     facts = [replace(aligned(x, to, shape, step), constant=None) for x, to in zip(operands, maps, strict=True)]
     kept = {
