@@ -20,6 +20,7 @@ class Cotangents:
     """The function is a loss, and each example has one gradient. Subclasses pull other cotangents back."""
 
     is_loss: ClassVar[bool] = True
+    may_be_mapped: ClassVar[bool] = False  # whether a caller may `vmap` over seeds of its own
 
     @property
     def seed_type(self) -> jax.ShapeDtypeStruct:
@@ -83,6 +84,7 @@ class Given(Cotangents):
     output: jax.ShapeDtypeStruct
 
     is_loss = False
+    may_be_mapped = True
 
     @property
     def seed_type(self) -> jax.ShapeDtypeStruct:

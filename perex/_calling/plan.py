@@ -69,7 +69,9 @@ class Plan:
 
     def program(self) -> Program:
         batched = [role != "shared" for role in self.trace.roles]
-        return Program.of(self.trace.jaxpr, batched, len(self.trace.types.gradients), self.job.storage, self.axis)
+        gradients, may_be_several = len(self.trace.types.gradients), self.job.cotangents.may_be_mapped
+        has_one_cotangent = self.seeds == 1 and not (may_be_several or self.trace.has_output_axes)
+        return Program.of(self.trace.jaxpr, batched, gradients, self.job.storage, self.axis, has_one_cotangent)
 
     @property
     def seeds(self) -> int:

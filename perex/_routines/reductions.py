@@ -33,11 +33,11 @@ def unfused(sums: Array) -> Array:
     return jax.lax.reduce_precision(sums, kind.nexp, kind.nmant)
 
 
-def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) -> Array:
+def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW, *, fuses: bool = False) -> Array:
     """`x.sum(axes)`, for an array that will be mapped over about so many `examples`.
 
     On a CPU, XLA hands a reduction to other threads, and up to a megabyte, waking them is most of its
-    time. A product with ones is then up to eight times quicker.
+    time. A product with ones is then up to eight times quicker. Unless it `fuses`, a reduction is `unfused`.
     """
     axes = range(x.ndim) if axes is None else list(map(int, axes))
     summed = sorted(i for i in axes if x.shape[i] > 1)
@@ -48,7 +48,8 @@ def quick_sum(x: Array, axes: Sequence[int] | None = None, examples: int = FEW) 
     are_adjacent = math.prod(x.shape[summed[0] : summed[-1] + 1]) == length
     suits_product = are_adjacent and length <= _LONGEST_PRODUCT and x.size * examples in _QUICKER_AS_PRODUCT
     if not (current().sums_by_products and suits_product):
-        return unfused(jax.lax.reduce_sum(x, tuple(axes)))
+        sums = jax.lax.reduce_sum(x, tuple(axes))
+        return sums if fuses else unfused(sums)
     x = x.reshape(math.prod(x.shape[: summed[0]]), length, -1)  # [before, length, after]
     dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
     if x.shape[2] == 1:

@@ -32,6 +32,7 @@ class Mapping(NamedTuple):
 
     examples: int = 1  # about how many at a time
     mesh_axes: tuple[str, ...] = ()  # over which they are sharded
+    has_one_cotangent: bool = False  # for each example; XLA then meets the same sums as under `jax.grad`
 
 
 def conv_padding(step: Step) -> tuple[tuple[int, int, int], ...]:
@@ -49,8 +50,10 @@ def bind_for_mapping(step: Step, args: Sequence[Any], mapping: Mapping) -> list[
     if step.primitive is prims.conv_general_dilated_p and step.outputs[0].nbytes and not current().library_convolutions:
         return _convolution(step, args)
     if step.primitive is prims.reduce_sum_p and step.inputs[0].aval.dtype == np.float32:
-        return [quick_sum(jnp.asarray(args[0]), step.params["axes"], mapping.examples)]
-    return list(map(unfused, step.bind(args))) if step.primitive is prims.reduce_sum_p else step.bind(args)
+        return [quick_sum(jnp.asarray(args[0]), step.params["axes"], mapping.examples, fuses=mapping.has_one_cotangent)]
+    if step.primitive is prims.reduce_sum_p and not mapping.has_one_cotangent:
+        return list(map(unfused, step.bind(args)))
+    return step.bind(args)
 
 
 def _needs_care(step: Any, mapping: Mapping) -> bool:

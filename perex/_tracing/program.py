@@ -107,13 +107,23 @@ class Program:
     plain_bytes: int  # the activations of one example under `jax.grad`
 
     @classmethod
-    def of(cls, jaxpr: Any, batched: Sequence[bool], gradients: int, storage: Storage, axis: BatchAxis) -> "Program":
+    def of(
+        cls,
+        jaxpr: Any,
+        batched: Sequence[bool],
+        gradients: int,
+        storage: Storage,
+        axis: BatchAxis,
+        has_one_cotangent: bool,
+    ) -> "Program":
         """`batched` marks the constants and arguments, apart from the seed, that have an example axis."""
         if current().shards_weights:  # a dense term is stored flat, and XLA would gather a sharded one to flatten it
             storage = replace(storage, compacts=False)
         cut = Cut.of(jaxpr, gradients, [*batched, True], storage)
         run, plain_bytes = cut.interpreter, cut.plain_bytes()
-        mapping = Mapping(chunk_size(axis.size, plain_bytes), batch_mesh_axes(run.graph, run.varying))
+        mapping = Mapping(
+            chunk_size(axis.size, plain_bytes), batch_mesh_axes(run.graph, run.varying), has_one_cotangent
+        )
         run.setting = run.setting._replace(mapping=mapping)
         trace = jax.make_jaxpr(lambda *xs: cut(*xs), return_shape=True, axis_env=axis.env)
         traced, outputs = trace(*(v.aval for v in run.graph.inputs))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import perex
 from tests.reference import close, normal
@@ -22,3 +23,12 @@ def test_a_fisher_of_many_examples_for_many_vectors():
     hessians = p[:, :, None] * (np.eye(10) - p[:, None])
     expected = np.einsum("bi,bj,bcd->icjd", x, x, hessians).reshape(80, 80) / 1000
     close(perex.fisher(lambda w, x: x @ w, "categorical")(w, x).dense(), expected)
+
+
+@pytest.mark.parametrize("normalise", [jax.nn.softmax, jax.nn.standardize])
+def test_a_large_normalisation_that_examples_share(normalise):
+    w, x = normal(256, 256), normal(8, 256, 256)
+    loss = lambda w, x: (jnp.sin(normalise(w) * x) + jnp.cos(normalise(w + x))).sum()
+    with jax.disable_jit():
+        expected = jax.grad(loss)(w, x[:1])
+    close(perex.per_example_grad(loss)(w, x)[0], expected)
