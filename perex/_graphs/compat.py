@@ -68,8 +68,9 @@ def is_high_level(step: Any) -> bool:
 
 
 def expansion(step: Any) -> Any:
-    """The jaxpr that a high-level step is compiled from."""
-    return jax.make_jaxpr(lambda *xs: step.primitive.to_lojax(*xs, **step.params))(*(v.aval for v in step.inputs))
+    """The jaxpr that a step is compiled from, if its primitive is written in JAX."""
+    written = step.primitive.to_lojax if is_high_level(step) else step.primitive.impl
+    return jax.make_jaxpr(lambda *xs: written(*xs, **step.params))(*(v.aval for v in step.inputs))
 
 
 def named_axes(step: Any) -> tuple[Any, ...]:

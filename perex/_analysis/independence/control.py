@@ -181,8 +181,7 @@ def _shard_map(context: Context, step: Step, operands: list[Fact]) -> list[Fact]
 def _by_implementation(context: Context, step: Step, operands: list[Fact]) -> list[Fact]:
     """For a primitive that is written in JAX, and is compiled from that very function."""
     if id(step) not in context.graphs:
-        jaxpr = jax.make_jaxpr(lambda *xs: step.primitive.impl(*xs, **step.params))(*(v.aval for v in step.inputs))
-        context.graphs[id(step)] = step, inline(jaxpr)
+        context.graphs[id(step)] = step, inline(expansion(step))
     return follow(context, context.graphs[id(step)][1], operands)
 
 

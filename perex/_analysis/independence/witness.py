@@ -70,8 +70,9 @@ def _differs_when_alone(context: Context, step: Step, operands: Sequence[Fact], 
     if alone is not None and not context.has_batch_axis(result):
         return False
     settings = _settings(context, step, operands, result)
-    record.patterns[site] += patterns
-    record.settings[site, name] |= settings
+    if alone is None:  # only those of the batch of one are read again
+        record.patterns[site] += patterns
+        record.settings[site, name] |= settings
     record.repeats[site, name][step] = result.tag.flat[0]
     if alone is None or site not in alone.sites or context.axis_name is not None:
         return False
